@@ -1,0 +1,1 @@
+"""The `compile-safe-log` command."""

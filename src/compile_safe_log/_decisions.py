@@ -1,0 +1,31 @@
+"""Tell observers, such as the graph-break counter, what was done with each log call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+
+class Decision(NamedTuple):
+    """What became of one call site while Dynamo traced it.
+
+    A "native" decision is published just before the call is handed to PyTorch, in the tracing
+    thread, so the break that it causes comes next. "defer" and "drop" are published once the
+    trace is final. A site is published again each time it is traced.
+    """
+
+    filename: str
+    lineno: int
+    function: str
+    callee: str
+    mode: Literal["defer", "drop", "native"]
+    why: str = ""
+    advice: str = ""
+
+
+observers: list[Callable[[Decision], None]] = []
+
+
+def publish(decision: Decision) -> None:
+    for observer in tuple(observers):
+        observer(decision)

@@ -1,0 +1,1 @@
+"""Every environment variable that the package reads, parsed and validated."""
