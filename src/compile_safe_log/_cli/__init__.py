@@ -1,1 +1,36 @@
-"""The `compile-safe-log` command."""
+"""The `compile-safe-log` command. Each subcommand is a module with `register(subparsers)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from compile_safe_log._cli.errors import CommandError
+from compile_safe_log._settings.values import SettingError
+
+_PROGRAM = "compile-safe-log"
+_SUBCOMMANDS = ("run", "compare", "report", "doctor", "logs", "diagnose")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=_PROGRAM, description="Logging that survives torch.compile.", allow_abbrev=False
+    )
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _SUBCOMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            importlib.import_module(f"{__name__}.{name}").register(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.handler(args)
+    except (CommandError, SettingError) as error:
+        print(f"{_PROGRAM}: {error}", file=sys.stderr)
+        return 2
+    return status
