@@ -1,0 +1,74 @@
+"""The flags of `run` that give an unchanged script rank-aware logging."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import logging
+import os
+from typing import Any
+
+from compile_safe_log._settings import ranks
+
+_FLAGS = {
+    "log_dir": ("--log-dir", "DIR", "write a log file per process into this folder"),
+    "level": ("--log-level", "LEVEL", "the root logger's level (default: INFO)"),
+    "console_ranks": ("--console-ranks", "RANKS", "ranks that log to the console (default: 0)"),
+    "file_ranks": ("--file-ranks", "RANKS", "ranks that write a file (default: all)"),
+    "errors_from_all_ranks": (
+        "--errors-from-all-ranks",
+        "on|off",
+        "show every rank's errors on the console (default: on)",
+    ),
+    "format": ("--log-format", "text|json", "the format of the files (default: text)"),
+    "run_id": ("--run-id", "ID", "a name that all ranks of this launch share"),
+    "max_bytes": ("--log-max-bytes", "SIZE", "start a new file at this size, such as 100MB"),
+    "backup_count": ("--log-backup-count", "N", "full files to keep per process (default: all)"),
+    "flight_recorder": ("--flight-recorder", "N", "keep each rank's last N records for diagnose"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "rank-aware logging", "Any of these, or its variable, calls setup_logging() first."
+    )
+    for name, (flag, metavar, description) in _FLAGS.items():
+        group.add_argument(flag, dest=f"logging_{name}", metavar=metavar, help=description)
+
+
+def apply(args: argparse.Namespace) -> None:
+    """Set logging up if a flag or a variable asks for it."""
+    for name, (flag, _, _) in _FLAGS.items():
+        if (text := getattr(args, f"logging_{name}")) is not None:
+            ranks.OPTIONS[name].parse(flag, text)  # so that an error names the flag
+            # Child processes, and the script's own setup_logging(), read the variables.
+            os.environ[ranks.OPTIONS[name].variable] = text
+    if (log_dir := ranks.resolve_one("log_dir")) is not None:
+        os.environ[ranks.OPTIONS["log_dir"].variable] = log_dir  # absolute by now
+    apply_in_child()
+
+
+def apply_in_child() -> None:
+    """Set logging up as `apply` did in the parent process."""
+    if all(ranks.read_variable(name) is None for name in ranks.OPTIONS):
+        return
+    from compile_safe_log._setup import setup_logging
+
+    before = set(logging.root.handlers)
+    setup_logging()
+    _keep_basic_config_working(set(logging.root.handlers) - before)
+
+
+def _keep_basic_config_working(ours: set[logging.Handler]) -> None:
+    """A root handler makes `basicConfig` do nothing, and the script does not know about ours."""
+    original = logging.basicConfig
+
+    @functools.wraps(original)
+    def basic_config(**keywords: Any) -> None:
+        for handler in ours:
+            logging.root.removeHandler(handler)  # it still gets the records that need it
+        original(**keywords)
+        if ranks.read_variable("level") is not None:
+            logging.root.setLevel(ranks.resolve_one("level"))
+
+    logging.basicConfig = basic_config

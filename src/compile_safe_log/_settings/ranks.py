@@ -1,0 +1,283 @@
+"""The settings of `setup_logging`: an argument, or else its variable, or else a default."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from compile_safe_log._settings.values import (
+    Setting,
+    SettingError,
+    parse_switch,
+    split_list,
+    unquote,
+)
+
+RanksLike = str | int | Iterable[int | str]
+
+DEFAULT_CAPACITY = 2000
+MAX_CAPACITY = 10_000_000
+
+# Set by the package for its own child processes, not by users.
+INHERITED_LAUNCH = "_COMPILE_SAFE_LOG_LAUNCH"
+
+_RANKS_HELP = 'Use ranks such as "0", "0,3,8-15", "-1" (the last), "local:0", "all" or "none".'
+_RANK_ITEM = re.compile(r"(local:)?(?:(-[1-9][0-9]{0,8})|([0-9]{1,9})(?:-([0-9]{1,9}))?)")
+_LEVELS = {
+    "ALL": logging.NOTSET,
+    "ERR": logging.ERROR,
+    "WARNINGS": logging.WARNING,
+    "ERRORS": logging.ERROR,
+}
+
+
+@dataclass(frozen=True)
+class RankList:
+    """A parsed list of ranks. Negative global ranks count back from the world size."""
+
+    text: str
+    everyone: bool = False
+    global_ranks: tuple[range, ...] = ()
+    local_ranks: tuple[range, ...] = ()
+
+    def __str__(self) -> str:
+        return self.text
+
+    def includes(self, rank: int | None, local_rank: int | None, world_size: int | None) -> bool:
+        """True also while a number that would decide it is unknown, so that nothing is lost."""
+        if self.everyone:
+            return True
+        for ranks in self.global_ranks:
+            if rank is None or rank in ranks:
+                return True
+            if ranks.start < 0 and (world_size is None or rank - world_size in ranks):
+                return True
+        return any(local_rank is None or local_rank in ranks for ranks in self.local_ranks)
+
+
+def parse_ranks(name: str, value: RanksLike | RankList) -> RankList:
+    if isinstance(value, RankList):
+        return value
+    items = _rank_items(name, value)
+    if not items or items in (["all"], ["*"]):
+        return RankList("all", everyone=True)
+    if items == ["none"]:
+        return RankList("none")
+    global_ranks: list[range] = []
+    local_ranks: list[range] = []
+    for item in items:
+        found = _RANK_ITEM.fullmatch(item)
+        if item in ("all", "*", "none"):
+            cause = f"{item!r} cannot be combined with other ranks"
+        elif not found:
+            cause = f"{item!r} is neither a rank nor a range of ranks"
+        elif found[1] and found[2]:
+            cause = f"a local rank cannot count from the end, as {item!r} does"
+        elif found[4] and int(found[4]) < int(found[3]):
+            cause = f"the range {item!r} runs backwards"
+        else:
+            first = int(found[2] or found[3])
+            ranks = range(first, int(found[4] or first) + 1)
+            (local_ranks if found[1] else global_ranks).append(ranks)
+            continue
+        raise SettingError(f"{name}={value!r}: {cause}. {_RANKS_HELP}")
+    return RankList(",".join(items), False, tuple(global_ranks), tuple(local_ranks))
+
+
+def _rank_items(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        text = re.sub(r"[\u2010-\u2015\u2212]|\.\.", "-", value.lower()).replace("\uff0c", ",")
+        text = re.sub(r"local[ _-]?(?:ranks?)?\s*[:=]?\s*", "local:", text)
+        text = re.sub(r"\branks?\s*(?=[0-9])", "", text)
+        text = re.sub(r"(?<=[0-9])\s*-\s+", "-", text)  # "8 - 15" is a range, "0 -1" two ranks
+        return [unquote(word) for item in split_list(text) for word in item.split()]
+    if (number := _as_integer(value)) is not None:
+        return [str(number)]
+    if isinstance(value, Iterable) and not isinstance(value, bytes | dict):
+        return [item for part in value for item in _rank_items(name, part)]
+    raise SettingError(f"{name}: {value!r} is not a whole number, text or a list. {_RANKS_HELP}")
+
+
+def _as_integer(value: Any) -> int | None:
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
+def parse_level(name: str, value: int | str) -> int:
+    word = unquote(str(value)).removeprefix("logging.")
+    for spelling in (word, word.upper()):
+        level = _LEVELS.get(spelling, logging.getLevelName(spelling))
+        if isinstance(level, int):
+            return level
+    number = int(word) if re.fullmatch("[0-9]{1,9}", word) else _as_integer(value)
+    if number is None or number < 0:
+        raise SettingError(
+            f"{name}={value!r} is not a logging level. "
+            "Use DEBUG, INFO, WARNING, ERROR, CRITICAL or a number."
+        )
+    return number
+
+
+def parse_directory(name: str, value: str | os.PathLike[str]) -> str:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)).strip():
+        raise SettingError(f"{name}={value!r} is not a path. Name the folder for the log files.")
+    # Absolute, because Hydra and others change directory later.
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def parse_format(name: str, value: str) -> str:
+    word = unquote(str(value)).lower()
+    if word in ("text", "txt", "plain"):
+        return "text"
+    if word in ("json", "jsonl", "ndjson"):
+        return "json"
+    try:
+        logging.PercentStyle(value).validate()
+    except (TypeError, ValueError):
+        raise SettingError(
+            f'{name}={value!r} is not a format. Use "text", "json", '
+            'or a pattern for the console such as "%(levelname)s %(message)s".'
+        ) from None
+    return value
+
+
+def parse_run_id(name: str, value: object) -> str | None:
+    return unquote(str(value)) or None
+
+
+def parse_count(name: str, value: object, least: int = 0) -> int:
+    """Read a whole number: 2000, "2,000", "2_000", "2e3" or "2k"."""
+    number = _scaled(value, {"": 1, "k": 1000})
+    if number is None or number < least or not number.is_integer():
+        raise SettingError(f"{name}={value!r} is not a count. Use a whole number from {least} up.")
+    return int(number)
+
+
+def parse_size(name: str, value: int | str) -> int:
+    units = {"": 1, "b": 1, "bytes": 1}
+    for power, prefix in enumerate("kmgt", start=1):
+        units |= {prefix: 1000**power, f"{prefix}b": 1000**power}
+        units |= {f"{prefix}i": 1024**power, f"{prefix}ib": 1024**power}
+    size = _scaled(value, units)
+    if size is None or 0 < size < 1:
+        raise SettingError(
+            f"{name}={value!r} is not a size. "
+            'Use a number of bytes, a size such as "100MB" or "1GiB", or 0 for no rotation.'
+        )
+    return int(size)
+
+
+def parse_seconds(name: str, value: object) -> float:
+    seconds = _scaled(value, {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600})
+    if seconds is None:
+        raise SettingError(f'{name}={value!r} is not a duration. Use seconds, or "90s" or "5min".')
+    return seconds
+
+
+def _scaled(value: object, units: dict[str, int]) -> float | None:
+    text = re.sub(r"(?<=[0-9])[,_ ](?=[0-9]{3}(?![0-9]))", "", unquote(str(value)).lower())
+    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*)", text)
+    return float(found[1]) * units[found[2]] if found and found[2] in units else None
+
+
+def parse_capacity(name: str, value: object) -> int:
+    capacity = parse_count(name, value, least=1)
+    if capacity > MAX_CAPACITY:
+        raise SettingError(
+            f"{name}={value!r} is too many entries: each takes 512 bytes on every rank. "
+            f"Use at most {MAX_CAPACITY:,}."
+        )
+    return capacity
+
+
+def _parse_flight_recorder(name: str, value: object) -> int:
+    # In a variable, "1" is far more likely to mean "on" than a ring of one entry.
+    if _as_integer(value) != 1:
+        try:
+            return DEFAULT_CAPACITY if parse_switch(name, str(value)) else 0
+        except SettingError:
+            pass
+    return parse_capacity(name, value)
+
+
+class LoggingSettings(NamedTuple):
+    log_dir: str | None
+    level: int
+    console_ranks: RankList
+    file_ranks: RankList
+    errors_from_all_ranks: bool
+    format: str
+    run_id: str | None
+    max_bytes: int
+    backup_count: int | None
+    flight_recorder: int
+
+
+class Option(NamedTuple):
+    variable: str
+    parse: Callable[[str, Any], Any]
+    default: object
+
+
+OPTIONS = {
+    "log_dir": Option("COMPILE_SAFE_LOG_DIR", parse_directory, None),
+    "level": Option("COMPILE_SAFE_LOG_LEVEL", parse_level, "INFO"),
+    "console_ranks": Option("COMPILE_SAFE_LOG_CONSOLE_RANKS", parse_ranks, "0"),
+    "file_ranks": Option("COMPILE_SAFE_LOG_FILE_RANKS", parse_ranks, "all"),
+    "errors_from_all_ranks": Option(
+        "COMPILE_SAFE_LOG_ERRORS_FROM_ALL_RANKS",
+        lambda name, value: parse_switch(name, str(value)),
+        True,
+    ),
+    "format": Option("COMPILE_SAFE_LOG_FORMAT", parse_format, "text"),
+    "run_id": Option("COMPILE_SAFE_LOG_RUN_ID", parse_run_id, None),
+    "max_bytes": Option("COMPILE_SAFE_LOG_MAX_BYTES", parse_size, 0),
+    "backup_count": Option("COMPILE_SAFE_LOG_BACKUP_COUNT", parse_count, None),
+    "flight_recorder": Option("COMPILE_SAFE_LOG_FLIGHT_RECORDER", _parse_flight_recorder, 0),
+}
+
+
+def read_variable(name: str) -> str | None:
+    """The text of an option's variable. Empty means unset, except that it lists every rank."""
+    option = OPTIONS[name]
+    text = os.environ.get(option.variable)
+    if text is None:
+        return None
+    return unquote(text) or ("all" if option.parse is parse_ranks else None)
+
+
+def resolve_one(name: str, argument: object = None) -> Any:
+    option = OPTIONS[name]
+    if argument is not None:
+        return option.parse(name, argument)
+    if (text := read_variable(name)) is not None:
+        return option.parse(option.variable, text)
+    return None if option.default is None else option.parse(name, option.default)
+
+
+def resolve(**arguments: object) -> LoggingSettings:
+    settings = LoggingSettings(**{name: resolve_one(name, arguments.get(name)) for name in OPTIONS})
+    if settings.flight_recorder and settings.log_dir is None:
+        raise SettingError(
+            "The flight recorder is on, but there is no folder for its file. "
+            "Give log_dir, --log-dir or COMPILE_SAFE_LOG_DIR."
+        )
+    return settings
+
+
+def describe() -> list[Setting]:
+    """What `setup_logging()` would use. Raises `SettingError` for a variable with a bad value."""
+    described = []
+    for name, value in resolve()._asdict().items():
+        shown = logging.getLevelName(value) if name == "level" else value
+        source = "default" if read_variable(name) is None else "environment"
+        text = "not set" if shown is None else str(shown)
+        described.append(Setting(OPTIONS[name].variable, text, source))
+    return described
