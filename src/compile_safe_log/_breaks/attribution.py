@@ -1,0 +1,76 @@
+"""Turn a break as Dynamo raised it into a row of the report: whose line, and is it logging?"""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+
+from compile_safe_log._breaks.entries import IN_ARGUMENTS, NOT_HANDLED, GraphBreak
+from compile_safe_log._breaks.log_calls import assigns_only_to_log, part_of_log_call
+from compile_safe_log._dynamo.counting.events import Interruption, Position
+
+_ADVICE = {
+    IN_ARGUMENTS: (
+        'Pass the tensor itself, as in log.info("loss %s", loss), and keep the call in defer or '
+        "drop mode."
+    ),
+    NOT_HANDLED: (
+        "Call compile_safe_log.install(), or move the call into a function decorated with "
+        "@compile_safe_log.deferred. `compile-safe-log doctor` shows what is active."
+    ),
+}
+_LOGGER_REASON = re.compile(r"Logger (method )?not supported")
+
+
+def attribute(interruption: Interruption, callers: tuple[Position, ...]) -> GraphBreak:
+    if not any(_is_user_file(at.filename) for at in interruption.stack):
+        # After a break at `log.info("%s", tensor)`, Dynamo compiles Logger.info as a frame of its
+        # own, and breaks again. So it does in PyTorch's Python code. It is the caller's break.
+        caller = [at for at in callers if _is_user_file(at.filename)][-1:]
+        interruption = interruption._replace(stack=(*caller, *interruption.stack))
+    at = ([at for at in interruption.stack if _is_user_file(at.filename)] or interruption.stack)[-1]
+    why, advice = _explain(interruption, at)
+    return GraphBreak(
+        filename=at.filename,
+        lineno=at.lineno,
+        function=at.function,
+        source=linecache.getline(at.filename, at.lineno).strip(),
+        reason=interruption.reason,
+        is_logging=bool(why),
+        why=why,
+        advice=advice,
+    )
+
+
+def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:
+    """Why a logging break happened and what to do about it; for other breaks, nothing."""
+    stack, reason, decision = interruption
+    if decision is not None:
+        return decision.why or "the call was left to PyTorch", decision.advice
+    part = next(filter(None, (part_of_log_call(at, reason) for at in stack)), None)
+    if part is None and assigns_only_to_log(line):
+        part = "argument"
+    if part is None and not _LOGGER_REASON.search(reason.partition("\n")[0]):
+        return "", ""
+    why = IN_ARGUMENTS if part == "argument" else NOT_HANDLED
+    return why, _ADVICE[why]
+
+
+@functools.cache
+def _is_user_file(filename: str) -> bool:
+    """Anything but PyTorch, the standard library and this package. Model libraries count."""
+    if filename.startswith("<frozen "):
+        return False
+    path = os.path.realpath(filename)
+    if any(path.startswith(_folder(name)) for name in ("torch", "compile_safe_log")):
+        return False
+    stdlib = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+    return not path.startswith(stdlib) or "-packages" in path[len(stdlib) :]
+
+
+def _folder(package: str) -> str:
+    return os.path.realpath(sys.modules[package].__path__[0]) + os.sep

@@ -1,0 +1,78 @@
+"""The rows of a report. Field names are part of the JSON format."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entry:
+    filename: str
+    lineno: int
+    function: str
+    count: int = 1
+
+    def _key(self) -> Hashable:
+        """Entries with one key are one row."""
+        return self.filename, self.lineno
+
+    def _detail(self) -> int:
+        """Of entries with one key, the first that says the most is kept."""
+        return 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GraphBreak(Entry):
+    """A source line that broke the graph. `count` is how many compilations it interrupted."""
+
+    source: str
+    reason: str
+    is_logging: bool = False
+    why: str = ""
+    advice: str = ""
+
+    def _detail(self) -> int:
+        return self.is_logging + (self.is_logging and self.why not in (IN_ARGUMENTS, NOT_HANDLED))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FrameEvent(Entry):
+    """A frame that was compiled again, or that fell back to eager."""
+
+    cause: str
+
+    def _key(self) -> Hashable:
+        return self.filename, self.lineno, self.function, self.cause
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallSite(Entry):
+    """A log call that was deferred or dropped. `count` is how often it was traced, not run."""
+
+    callee: str
+
+    def _key(self) -> Hashable:
+        return self.filename, self.lineno, self.callee
+
+
+# What can be said of a logging break when the package gave no reason of its own.
+IN_ARGUMENTS = "PyTorch had to compute an argument of the log call outside the graph"
+NOT_HANDLED = "compile_safe_log is uninstalled, or does not know this kind of log call"
+
+EntryT = TypeVar("EntryT", bound=Entry)
+
+
+def combine(
+    entries: Iterable[EntryT], add: Callable[[int, int], int] = operator.add
+) -> list[EntryT]:
+    """One entry for each key, in order of first appearance, with the counts added up."""
+    rows: dict[Hashable, EntryT] = {}
+    for entry in entries:
+        if known := rows.get(entry._key()):
+            best = entry if entry._detail() > known._detail() else known
+            entry = dataclasses.replace(best, count=add(known.count, entry.count))
+        rows[entry._key()] = entry
+    return list(rows.values())

@@ -1,0 +1,57 @@
+"""`compile-safe-log report`: merge the files that `run --json` wrote."""
+
+from __future__ import annotations
+
+import argparse
+import glob
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from compile_safe_log._breaks import GraphBreakReport
+from compile_safe_log._breaks.merge import Job
+from compile_safe_log._breaks.text import wants_colour
+from compile_safe_log._cli import verdict
+from compile_safe_log._cli.errors import CommandError
+from compile_safe_log._cli.report_files import read_folder, read_report
+from compile_safe_log._terminal import print_lines
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "report",
+        help="merge graph-break reports, and point out ranks that differ",
+        description="Merge the files that `run --json` wrote, and point out ranks that differ.",
+        allow_abbrev=False,
+    )
+    verdict.add_arguments(parser)
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a report, or a folder of them")
+    parser.set_defaults(handler=_report)
+
+
+def _report(args: argparse.Namespace) -> int:
+    by_file: dict[str, tuple[str, GraphBreakReport]] = {}  # a file named twice counts once
+    for word in args.paths:
+        for path, report in _read(os.path.expanduser(word)).items():
+            by_file.setdefault(os.path.realpath(path), (str(path), report))
+    job = Job(dict(by_file.values()))
+    text, status = verdict.judge(job, args, wants_colour(sys.stdout), job.absent_ranks())
+    print_lines([text])
+    return status
+
+
+def _read(word: str) -> dict[Path, GraphBreakReport]:
+    if os.path.isdir(word):
+        if reports := read_folder(Path(word)):
+            return reports
+        raise CommandError(
+            f"the folder {word!r} holds no graph-break report. "
+            "Write one with `compile-safe-log run --json`."
+        )
+    names = [word]
+    if not os.path.exists(word):
+        # The PATH that a distributed run was given, or a pattern that no shell expanded.
+        stem, suffix = map(glob.escape, os.path.splitext(word))
+        names = sorted(glob.glob(f"{stem}.rank[0-9]*{suffix}") or glob.glob(word)) or names
+    return {path: read_report(path) for path in map(Path, names)}

@@ -1,0 +1,165 @@
+"""Count in a program's process, and in each process that it forks or starts by multiprocessing.
+
+Workers leave through `os._exit` or a signal, with no chance to report. So each process saves its
+report whenever it changes, and the first process collects its descendants' files at the end.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import wrapt
+
+from compile_safe_log._breaks import GraphBreakReport
+from compile_safe_log._breaks.counter import Counter
+from compile_safe_log._cli import logging_flags
+from compile_safe_log._cli.errors import CommandError
+from compile_safe_log._cli.report_files import read_folder, write_report
+from compile_safe_log._dynamo.counting.events import CounterError
+from compile_safe_log._ranks import placement
+
+_NOT_THE_PROGRAMS = ("torch", "compile_safe_log", "filelock")
+
+
+def _unused_folder() -> Path:
+    return Path(tempfile.gettempdir(), f"compile-safe-log-{os.urandom(8).hex()}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Where one process saves what it counts."""
+
+    json_path: Path | None = None
+    tally_path: Path | None = None
+    """A file that grows by one byte for each record that any process logs."""
+    spool: Path = dataclasses.field(default_factory=_unused_folder)
+    lineage: tuple[int, ...] = ()
+    """(2, 1) is the first child of the first process's second child."""
+
+    def for_child(self, number: int) -> Plan:
+        return dataclasses.replace(self, lineage=(*self.lineage, number))
+
+    @property
+    def name(self) -> str:
+        return f"child{'.'.join(map(str, self.lineage))}" if self.lineage else "main"
+
+
+class Tracker:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._counter = Counter(on_change=self._save)
+        self._numbers = itertools.count(1)
+        self._forking = 0
+        self._is_done = False
+
+    def start(self) -> None:
+        # The program may set variables that torch reads on import, so it must import torch first.
+        wrapt.register_post_import_hook(self._attach, "torch._dynamo")
+        wrapt.register_post_import_hook(self._follow_spawns, "multiprocessing.spawn")
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        if self._plan.tally_path is not None:
+            _tally_records(self._plan.tally_path)
+
+    def finish(self) -> dict[str, GraphBreakReport] | None:
+        """The reports of this process and its descendants. A forked child gets None."""
+        self._counter.stop()
+        if self._plan.lineage:
+            return None
+        self._save()
+        self._is_done = True
+        spool = self._plan.spool
+        try:
+            failures = [path.read_text(encoding="utf-8") for path in spool.glob("*.failed")]
+            if failure := self._counter.failure or next(iter(failures), None):
+                raise CommandError(str(failure))
+            children = {path.stem: report for path, report in read_folder(spool).items()}
+        finally:
+            shutil.rmtree(spool, ignore_errors=True)
+        return {"main": self._counter.report, **children}
+
+    def _attach(self, _: object) -> None:
+        try:
+            if not self._is_done:
+                self._counter.start()
+        except CounterError as error:  # raised here, it would fail the program's import
+            self._counter.failure = error
+            self._save()
+
+    def _follow_spawns(self, spawn: Any) -> None:
+        def with_plan(wrapped: Any, _: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+            child = _StartOnArrival(self._plan.for_child(next(self._numbers)))
+            return {**wrapped(*args, **kwargs), "compile_safe_log": child}
+
+        wrapt.wrap_function_wrapper(spawn, "get_preparation_data", with_plan)
+
+    def _before_fork(self) -> None:
+        self._forking = next(self._numbers)
+
+    def _after_fork(self) -> None:
+        self._plan = self._plan.for_child(self._forking)
+        self._numbers = itertools.count(1)
+        self._counter.clear()
+
+    def _save(self) -> None:
+        plan, report = self._plan, self._counter.report
+        stamp_rank(report)
+        try:
+            if plan.lineage:
+                plan.spool.mkdir(mode=0o700, exist_ok=True)
+                write_report(plan.spool / f"{plan.name}.json", report)
+                if self._counter.failure is not None:
+                    failed = plan.spool / f"{plan.name}.failed"
+                    failed.write_text(str(self._counter.failure), encoding="utf-8")
+            if plan.json_path is not None:
+                path = tagged(plan.json_path, plan.name) if plan.lineage else plan.json_path
+                if self._counter.failure is None:
+                    write_report(path, report)
+                else:
+                    path.unlink(missing_ok=True)  # its counts would be too low
+        except OSError as error:  # a full disk must not end the training
+            print(f"compile-safe-log: cannot save the report: {error}", file=sys.stderr)
+
+
+def stamp_rank(report: GraphBreakReport) -> GraphBreakReport:
+    rank, _, world_size = placement.current()
+    if rank is not None and world_size != 1:
+        report.rank, report.world_size = rank, world_size
+    return report
+
+
+def tagged(path: Path, tag: str) -> Path:
+    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
+
+
+class _StartOnArrival:
+    """Travels in the data that multiprocessing sends, and is unpickled before the program loads."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _start_in_child, (self._plan,)
+
+
+def _start_in_child(plan: Plan) -> None:
+    logging_flags.apply_in_child()
+    Tracker(plan).start()
+
+
+def _tally_records(path: Path) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def call_handlers(wrapped: Any, logger: logging.Logger, args: Any, kwargs: Any) -> Any:
+        if logger.name.partition(".")[0] not in _NOT_THE_PROGRAMS:
+            os.write(descriptor, b".")
+        return wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(logging.Logger, "callHandlers", call_handlers)

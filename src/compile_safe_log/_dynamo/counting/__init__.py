@@ -1,0 +1,1 @@
+"""Watch Dynamo compile frames, without changing what it does."""

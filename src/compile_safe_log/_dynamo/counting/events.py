@@ -1,0 +1,54 @@
+"""What the watch on Dynamo hands to the counter. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from compile_safe_log._decisions import Decision
+
+UNKNOWN = object()
+"""The value of a name that exists only symbolically."""
+
+
+class CounterError(RuntimeError):
+    """The counter cannot see what Dynamo does, so any count would be a guess."""
+
+
+class Position(NamedTuple):
+    """Where one traced frame stood."""
+
+    filename: str
+    lineno: int
+    function: str
+    span: tuple[int, int, int, int] | None
+    """The instruction's first line and column, then its last. Python 3.10 has no columns."""
+    names: Mapping[str, object]
+
+
+class Interruption(NamedTuple):
+    """One graph break, as Dynamo raised it."""
+
+    stack: tuple[Position, ...]
+    """Outermost frame first."""
+    reason: str
+    decision: Decision | None = None
+    """The decision that handed the breaking call to PyTorch, if there was one."""
+
+
+@dataclasses.dataclass
+class FrameOutcome:
+    """All that came of one attempt to compile one frame, over all of its restarts."""
+
+    filename: str
+    lineno: int
+    function: str
+    graphs: int = 0
+    breaks: list[Interruption] = dataclasses.field(default_factory=list)
+    callers: tuple[Position, ...] = ()
+    """If it broke: the running frames between it and `torch.compile`, outermost first."""
+    recompile_cause: str | None = None
+    fallback_cause: str | None = None
+    blind_spot: str | None = None
+    """Set if the watch failed, in which case the other fields cannot be trusted."""
