@@ -21,7 +21,7 @@ from compile_safe_log._settings.values import (
 RanksLike = str | int | Iterable[int | str]
 
 DEFAULT_CAPACITY = 2000
-MAX_CAPACITY = 10_000_000
+MAX_CAPACITY = 1_000_000
 
 # Set by the package for its own child processes, not by users.
 INHERITED_LAUNCH = "_COMPILE_SAFE_LOG_LAUNCH"

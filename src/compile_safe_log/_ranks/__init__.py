@@ -1,0 +1,1 @@
+"""Ranks, launches and their log files. Nothing here imports torch at import time."""

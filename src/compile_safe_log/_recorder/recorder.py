@@ -1,0 +1,277 @@
+"""The flight recorder: this process's last log records and spans, in a file that outlives it."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+import socket
+import time
+from typing import NamedTuple
+from zlib import crc32
+
+from compile_safe_log._ranks import launchers, lifetime, placement, processes
+from compile_safe_log._ranks.folder import Folder, OwnFile, unusable
+from compile_safe_log._ranks.launchers import Placement
+from compile_safe_log._recorder.layout import NAME_LIMIT
+from compile_safe_log._recorder.ring_writer import RingWriter
+from compile_safe_log._recorder.sigterm import witness
+from compile_safe_log._recorder.values import describe_fields, describe_record
+from compile_safe_log._settings import ranks as settings
+from compile_safe_log._terminal import printable, warn
+
+_tracker = placement.tracker
+
+# Names made afresh each step, like f"step {i}", must not grow memory. Later ones go uncounted.
+_MAX_SITES = 10_000
+
+
+class TraceId(NamedTuple):
+    """Names an entry. Ids start again after a reset, so an id alone would be ambiguous."""
+
+    id: int
+    reset_epoch: int
+
+
+class Span:
+    """What `FlightRecorder.span` returns."""
+
+    def __init__(self, recorder: FlightRecorder, name: str, fields: dict[str, object]) -> None:
+        self._recorder = recorder
+        self._name = name
+        self._fields = fields
+
+    def __enter__(self) -> TraceId:
+        self._trace = self._recorder.record(self._name, **self._fields)
+        self._fields = {}  # they may be tensors
+        return self._trace
+
+    def __exit__(self, *exception: object) -> None:
+        self._recorder.retire(self._trace)
+
+
+class _Site:
+    """A span's name or a line that logs. Ranks are compared by how often they have passed it."""
+
+    __slots__ = ("count", "key", "label", "step")
+
+    def __init__(self, name: str, identity: str, counted: bool) -> None:
+        label = printable(name).encode()
+        if len(label) > NAME_LIMIT:
+            label = label[: NAME_LIMIT - 3].decode(errors="ignore").encode() + b"..."
+        self.label = label + b"\0"
+        self.key = crc32(identity.encode("utf-8", "backslashreplace"))
+        self.count = 0
+        self.step = int(counted)
+
+
+class FlightRecorder(logging.Handler, lifetime.Listener):
+    """Keep the last `capacity` log records and spans in `log_dir`, even through a SIGKILL.
+
+    `compile-safe-log diagnose` reads the files. Text beyond 448 bytes an entry is cut and marked.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        capacity: int = settings.DEFAULT_CAPACITY,
+        *,
+        run_id: str | None = None,
+    ) -> None:
+        directory = settings.parse_directory("log_dir", log_dir)
+        self._capacity = settings.parse_capacity("capacity", capacity)
+        self._folder = Folder(directory, run_id)
+        self._epoch = self._next_id = 0
+        self._sites: dict[object, _Site] = {}
+        self._stays_open = False
+        self._start_afresh()
+        try:
+            self._attach()
+        except OSError as error:
+            raise unusable(directory, error) from error
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self._ring: RingWriter | None = None
+        self._placement: Placement | None = None  # as in the file; None while it is not mapped
+        self._state = "running"
+        self._failure: str | None = None
+        self._broken = False
+        self._identity = {
+            "host": printable(socket.gethostname())[:100],
+            "process": str(processes.identify()),
+            "parent_pid": launchers.multiprocessing_parent() or os.getppid(),
+            "started": time.time(),
+        }
+
+    def record(self, name: str, /, **fields: object) -> TraceId:
+        """Open an entry. It stays open, however far the ring moves on, until it is retired."""
+        name = str(name)
+        text = describe_fields(fields).encode("utf-8", "backslashreplace") if fields else b""
+        _tracker.refresh()
+        assert self.lock is not None
+        with self.lock:
+            trace = TraceId(self._next_id, self._epoch)
+            self._next_id += 1
+            site = self._sites.get(name) or self._add_site(name, name, f"span {name}")
+            self._append(site, time.time(), trace.id, 0, text)
+        return trace
+
+    def retire(
+        self, trace: TraceId | tuple[int, int] | int, reset_epoch: int | None = None
+    ) -> bool:
+        """Close an entry. False, with nothing changed, if it is stale, overwritten or retired.
+
+        Takes a `TraceId`, an id and an epoch, or a bare id of the current epoch.
+        """
+        span_id, epoch = _split(trace, reset_epoch)
+        assert self.lock is not None
+        with self.lock:
+            if epoch not in (None, self._epoch) or self._ring is None:
+                return False
+            ring = self._usable_ring()
+            return ring is not None and ring.retire(span_id, time.time())
+
+    def reset(self) -> None:
+        """Start a new epoch: ids and counts start again, and no earlier entry is open any more."""
+        assert self.lock is not None
+        with self.lock:
+            self._epoch += 1
+            self._next_id = 0
+            self._sites.clear()
+            if (ring := self._usable_ring()) is not None:
+                ring.abandon_open_spans()
+                ring.write_status(self._status())
+
+    def span(self, name: str, /, **fields: object) -> Span:
+        """A context manager that records an entry, and retires it on the way out."""
+        return Span(self, name, fields)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            placement.stamp(record)
+            where = record.pathname, record.lineno
+            site = self._sites.get(where)
+            if site is None:
+                line = f"{record.filename}:{record.lineno}"
+                site = self._add_site(where, line, f"log {line}")
+            text = describe_record(record).encode("utf-8", "backslashreplace")
+            self._append(site, record.created, None, record.levelno, text)
+        except RecursionError:
+            raise
+        except Exception:
+            self.handleError(record)
+
+    def _add_site(self, lookup: object, name: str, identity: str) -> _Site:
+        site = _Site(name, identity, counted=len(self._sites) < _MAX_SITES)
+        if site.step:
+            self._sites[lookup] = site
+        return site
+
+    def _append(
+        self, site: _Site, when: float, span_id: int | None, level: int, text: bytes
+    ) -> None:
+        site.count += site.step
+        ring = self._ring if _tracker.placement is self._placement else self._usable_ring()
+        if ring is not None:
+            forgotten = ring.forgotten
+            ring.append(when, span_id, site.count, self._epoch, site.key, level, site.label + text)
+            if ring.forgotten != forgotten:
+                ring.write_status(self._status())
+
+    def _usable_ring(self) -> RingWriter | None:
+        """The ring, after a fork, a `close()` or a change of rank. None if it cannot be had."""
+        if not self._broken and _tracker.placement is not self._placement:
+            try:
+                self._attach()
+            except OSError as error:
+                self._broken = True
+                warn(
+                    f"the flight recorder of process {os.getpid()} has stopped, as it cannot write "
+                    f"in {self._folder.directory!r}: {error.strerror or error}. The job goes on."
+                )
+        return None if self._broken else self._ring
+
+    def _attach(self) -> None:
+        now = placement.current()
+        if self._state == "closed":
+            self._state = "running"
+        if self._ring is None:
+            file = OwnFile.new(self._folder, now.rank, "ring")
+            self._ring = RingWriter(file, self._capacity, self._status())
+        else:
+            if self._placement is None:
+                self._ring.remap()
+            if self._ring.file.name.rank != now.rank:
+                self._ring.file.rename(now.rank)
+            self._ring.write_status(self._status())
+        self._placement = now
+        lifetime.listen(self)
+        witness.start(id(self), self._ring.file.path)
+
+    def _status(self) -> dict[str, object]:
+        return {
+            **_tracker.placement._asdict(),
+            **self._identity,
+            "epoch": self._epoch,
+            "state": self._state,
+            "failure": self._failure,
+            "forgotten": self._ring.forgotten if self._ring else 0,
+        }
+
+    def _end(self, state: str) -> None:
+        """Say how recording ended. The first answer stands."""
+        assert self.lock is not None
+        with self.lock:
+            if self._placement is None or self._state != "running":
+                return
+            _tracker.refresh()
+            if (ring := self._usable_ring()) is not None:
+                self._state = state
+                ring.write_status(self._status())
+
+    def close(self) -> None:
+        """Let go of the file. Recording again takes it up where it left off."""
+        if not self._stays_open:
+            assert self.lock is not None
+            with self.lock:
+                self._end("closed")
+                self._detach()
+            lifetime.stop_listening(self)
+        super().close()
+
+    def _detach(self) -> None:
+        witness.stop(id(self))
+        if self._ring is not None:
+            self._ring.unmap()
+        self._placement = None
+
+    def __del__(self) -> None:
+        if getattr(self, "_placement", None) is not None and hasattr(self, "lock"):
+            self.close()  # or a process that exits later would seem to have been killed
+
+    def after_fork(self) -> None:
+        """The mapping is shared with the parent, so the child starts a ring of its own."""
+        self._detach()
+        self._start_afresh()
+
+    def on_failure(self, failure: lifetime.Failure) -> None:
+        self._failure = printable(failure.summary)[:300]
+        self._end("failed")
+
+    def on_exit(self) -> None:
+        self._end("exited")
+
+
+def _split(trace: object, reset_epoch: int | None) -> tuple[int, int | None]:
+    try:
+        if isinstance(trace, tuple) and reset_epoch is None:
+            span_id, epoch = trace
+        else:
+            span_id, epoch = trace, reset_epoch
+        return operator.index(span_id), None if epoch is None else operator.index(epoch)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"retire() got {trace!r} and reset_epoch={reset_epoch!r}. "
+            "Give the TraceId that record() returned, an id and an epoch, or an id alone."
+        ) from None

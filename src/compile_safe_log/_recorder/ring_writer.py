@@ -1,0 +1,169 @@
+"""Write a ring file through shared memory, which the kernel keeps when the process is killed."""
+
+from __future__ import annotations
+
+import errno
+import json
+import mmap
+import os
+from collections import Counter
+from typing import NamedTuple
+from zlib import crc32
+
+from compile_safe_log._ranks.folder import OwnFile
+from compile_safe_log._recorder import layout
+from compile_safe_log._recorder.layout import (
+    ACTIVITY,
+    ACTIVITY_AT,
+    CHECKSUM,
+    END,
+    ENTRY,
+    IS_CUT,
+    IS_SPAN,
+    RING_AT,
+    SLOT_SIZE,
+    TEXT_LIMIT,
+    TIME,
+)
+
+_NOT_ENDED = bytes(END.size)
+
+
+class _Open(NamedTuple):
+    offset: int
+    key: int
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Touching a mapped page that the disk has no room for is a SIGBUS, so claim it all now."""
+    if hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF):
+                raise
+    while (missing := size - os.fstat(descriptor).st_size) > 0:
+        os.write(descriptor, bytes(min(missing, 1 << 20)))
+    os.fsync(descriptor)
+
+
+class RingWriter:
+    """The caller holds a lock. It may be re-entered, by a signal handler that logs."""
+
+    def __init__(self, file: OwnFile, capacity: int, status: dict[str, object]) -> None:
+        self.file = file
+        self.forgotten = 0  # open spans for which there was no room
+        self._capacity = capacity
+        self._sequence = self._activity = 0
+        self._open: dict[int, _Open] = {}  # by span id
+        self._open_at: dict[int, int] = {}  # span ids, by offset in the ring
+        self._kept: dict[int, int] = {}  # span ids, by offset in the kept slots, oldest first
+        self._create(status)
+
+    def _create(self, status: dict[str, object]) -> None:
+        head = bytearray(layout.STACK_AT)
+        layout.PREFIX.pack_into(head, 0, layout.MAGIC, layout.VERSION, self._capacity)
+        _put_status(head, status)
+        descriptor = self.file.create()
+        try:
+            os.write(descriptor, head)  # first, so that a reader never meets a nameless ring
+            _reserve(descriptor, layout.file_size(self._capacity))
+            self._map = mmap.mmap(descriptor, layout.file_size(self._capacity))
+        except OSError:
+            self.file.delete()
+            raise
+        finally:
+            os.close(descriptor)
+
+    def unmap(self) -> None:
+        self._map.close()
+
+    def remap(self) -> None:
+        descriptor = self.file.reopen()
+        if descriptor is None:
+            raise FileNotFoundError(errno.ENOENT, "the file has been deleted")
+        try:
+            if os.fstat(descriptor).st_size < layout.file_size(self._capacity):
+                raise OSError(errno.EINVAL, "the file has been cut short")
+            self._map = mmap.mmap(descriptor, layout.file_size(self._capacity))
+        finally:
+            os.close(descriptor)
+
+    def write_status(self, status: dict[str, object]) -> None:
+        _put_status(self._map, status)
+        self._note_activity()
+
+    def append(
+        self,
+        time: float,
+        span_id: int | None,
+        count: int,
+        epoch: int,
+        key: int,
+        level: int,
+        text: bytes,
+    ) -> None:
+        sequence = self._sequence
+        self._sequence = sequence + 1
+        offset = RING_AT + sequence % self._capacity * SLOT_SIZE
+        if offset in self._open_at:
+            self._keep(self._open_at.pop(offset))
+        flags = 0
+        if len(text) > TEXT_LIMIT:
+            text, flags = text[:TEXT_LIMIT], IS_CUT
+        if span_id is not None:
+            flags |= IS_SPAN
+            self._open[span_id] = _Open(offset, key)
+            self._open_at[offset] = span_id
+        entry = ENTRY.pack(sequence, time, span_id or 0, count, epoch, key, level, flags, len(text))
+        entry += text
+        slot = _NOT_ENDED + CHECKSUM.pack(crc32(entry)) + entry
+        self._map[offset : offset + len(slot)] = slot
+        self._note_activity()
+
+    def _note_activity(self) -> None:
+        self._activity += 1
+        ACTIVITY.pack_into(self._map, ACTIVITY_AT, self._activity)
+
+    def _keep(self, span_id: int) -> None:
+        """Copy an open span out of the way of the ring."""
+        span = self._open.pop(span_id)
+        if len(self._kept) < layout.KEPT_SLOTS:
+            offsets = range(layout.KEPT_AT, RING_AT, SLOT_SIZE)
+            offset = next(each for each in offsets if each not in self._kept)
+        else:
+            # Entries that nobody retires pile up under one name. They give way to enclosing spans.
+            self.forgotten += 1
+            keys = [self._open[each].key for each in self._kept.values()]
+            [(commonest, times)] = Counter([*keys, span.key]).most_common(1)
+            if times == 1:
+                return
+            offset = list(self._kept)[keys.index(commonest)]
+            del self._open[self._kept.pop(offset)]
+        self._map[offset : offset + SLOT_SIZE] = self._map[span.offset : span.offset + SLOT_SIZE]
+        self._kept[offset] = span_id
+        self._open[span_id] = span._replace(offset=offset)
+
+    def retire(self, span_id: int, time: float) -> bool:
+        span = self._open.pop(span_id, None)
+        if span is None:
+            return False
+        (self._open_at if span.offset >= RING_AT else self._kept).pop(span.offset, None)
+        self._map[span.offset : span.offset + END.size] = END.pack(crc32(TIME.pack(time)), time)
+        self._note_activity()
+        return True
+
+    def abandon_open_spans(self) -> None:
+        """The epoch in the status tells a reader that they are no longer open."""
+        self._open.clear()
+        self._open_at.clear()
+        self._kept.clear()
+
+
+def _put_status(buffer: bytearray | mmap.mmap, status: dict[str, object]) -> None:
+    text = json.dumps(status, ensure_ascii=False).encode("utf-8", "backslashreplace")
+    block = layout.STATUS.pack(crc32(text), len(text)) + text
+    assert len(block) <= layout.STATUS_SIZE, "its text fields are cut to fit"
+    for offset in layout.STATUS_AT:
+        buffer[offset : offset + len(block)] = block

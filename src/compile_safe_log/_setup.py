@@ -1,0 +1,178 @@
+"""One call that sets up the console, a file per rank and the flight recorder, and its undoing."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+
+from compile_safe_log._ranks import lifetime, placement
+from compile_safe_log._ranks.file_handler import RankFileHandler
+from compile_safe_log._ranks.filters import RankFilter
+from compile_safe_log._ranks.formatter import RankFormatter
+from compile_safe_log._ranks.routing import Router
+from compile_safe_log._recorder import FlightRecorder
+from compile_safe_log._settings import ranks
+from compile_safe_log._settings.ranks import LoggingSettings, RanksLike
+from compile_safe_log._terminal import warn
+
+
+@dataclass
+class _Setup:
+    settings: LoggingSettings
+    files: RankFileHandler | None
+    recorder: FlightRecorder | None
+    earlier_level: int
+    earlier_launch: str | None
+
+
+_router = Router()
+_current: _Setup | None = None
+
+
+def setup_logging(
+    log_dir: str | os.PathLike[str] | None = None,
+    *,
+    level: int | str | None = None,
+    console_ranks: RanksLike | None = None,
+    file_ranks: RanksLike | None = None,
+    errors_from_all_ranks: bool | None = None,
+    format: str | None = None,
+    run_id: str | None = None,
+    max_bytes: int | str | None = None,
+    backup_count: int | None = None,
+    flight_recorder: int | bool | None = None,
+) -> None:
+    """Log to the console from some ranks, and to a file per process in `log_dir`.
+
+    An argument left as `None` comes from its `COMPILE_SAFE_LOG_*` variable, or else its default.
+    Another call replaces this one. A call that raises `ValueError` leaves logging as it was.
+
+    Args:
+        log_dir: The folder for the files. Without one there is only the console.
+        level: The root logger's level. Default: INFO.
+        console_ranks: "0" (the default), "0,3,8-15", "-1" (the last), "local:0", "" or "all",
+            "none", or a list.
+        file_ranks: The ranks that write a file. Default: all.
+        errors_from_all_ranks: Show errors on the console whatever their rank. Default: True.
+        format: "text" (the default) or "json", for the files, or for the console if there are no
+            files. A `%(message)s` pattern is for the console only.
+        run_id: A name that all ranks of this launch share. Default: the launcher's.
+        max_bytes: Start a new file at this size, such as "100MB". Default: never.
+        backup_count: How many full files each process keeps. Default: all.
+        flight_recorder: How many of each rank's last records to keep for `diagnose`; True for
+            2,000. Default: off.
+    """
+    global _current
+    settings = ranks.resolve(
+        log_dir=log_dir,
+        level=level,
+        console_ranks=console_ranks,
+        file_ranks=file_ranks,
+        errors_from_all_ranks=errors_from_all_ranks,
+        format=format,
+        run_id=run_id,
+        max_bytes=max_bytes,
+        backup_count=backup_count,
+        flight_recorder=flight_recorder,
+    )
+    old = _current
+    new = _Setup(
+        settings,
+        None,
+        None,
+        old.earlier_level if old else logging.root.level,
+        old.earlier_launch if old else os.environ.get(ranks.INHERITED_LAUNCH),
+    )
+    try:
+        new.recorder = _recorder_for(settings, old)
+        new.files = _files_for(settings, old)
+    except BaseException:
+        _close_unused(new, old)
+        raise
+    json_is_for_files = settings.format == "json" and settings.log_dir is not None
+    _router.console.setFormatter(RankFormatter("text" if json_is_for_files else settings.format))
+    _router.gate = RankFilter(
+        settings.console_ranks, errors_from_all_ranks=settings.errors_from_all_ranks
+    )
+    _router.sinks = tuple(sink for sink in (new.recorder, new.files) if sink is not None)
+    _router.install()
+    logging.root.setLevel(settings.level)
+    _current = new
+    if old:
+        _close_unused(old, new)
+    _warn_of_absent_ranks(settings)
+
+
+def teardown_logging() -> None:
+    """Undo `setup_logging`, and close its files. Does nothing if there is nothing to undo."""
+    global _current
+    old, _current = _current, None
+    if old is None:
+        return
+    _router.uninstall()
+    _router.sinks = ()
+    logging.root.setLevel(old.earlier_level)
+    _close_unused(old, None)
+    if old.earlier_launch is None:
+        os.environ.pop(ranks.INHERITED_LAUNCH, None)
+    else:
+        os.environ[ranks.INHERITED_LAUNCH] = old.earlier_launch
+
+
+def get_flight_recorder() -> FlightRecorder | None:
+    """The recorder that `setup_logging` made, for your own spans. `None` if it is off."""
+    return _current.recorder if _current else None
+
+
+def _unchanged(old: _Setup, settings: LoggingSettings, *names: str) -> bool:
+    names = ("log_dir", "run_id", *names)
+    return all(getattr(old.settings, name) == getattr(settings, name) for name in names)
+
+
+def _files_for(settings: LoggingSettings, old: _Setup | None) -> RankFileHandler | None:
+    if settings.log_dir is None:
+        return None
+    if old and _unchanged(old, settings, "file_ranks", "format", "max_bytes", "backup_count"):
+        return old.files
+    return RankFileHandler(
+        settings.log_dir,
+        ranks=settings.file_ranks,
+        format="json" if settings.format == "json" else "text",
+        run_id=settings.run_id,
+        max_bytes=settings.max_bytes,
+        backup_count=settings.backup_count,
+    )
+
+
+def _recorder_for(settings: LoggingSettings, old: _Setup | None) -> FlightRecorder | None:
+    if settings.log_dir is None or not settings.flight_recorder:
+        return None
+    if old and _unchanged(old, settings, "flight_recorder"):
+        return old.recorder
+    recorder = FlightRecorder(settings.log_dir, settings.flight_recorder, run_id=settings.run_id)
+    # dictConfig closes every handler, and a death after that must still show as one.
+    recorder._stays_open = True
+    return recorder
+
+
+def _close_unused(setup: _Setup, successor: _Setup | None) -> None:
+    if setup.files and not (successor and successor.files is setup.files):
+        setup.files.close()
+        lifetime.stop_listening(setup.files)
+    if setup.recorder and not (successor and successor.recorder is setup.recorder):
+        setup.recorder._stays_open = False
+        setup.recorder.close()
+
+
+def _warn_of_absent_ranks(settings: LoggingSettings) -> None:
+    rank, _, world_size = placement.current()
+    if rank != 0 or world_size is None or world_size == 1:
+        return  # a lone process may yet turn out to be a rank
+    for name in ("console_ranks", "file_ranks"):
+        listed: ranks.RankList = getattr(settings, name)
+        absent = [not -world_size <= each.start < world_size for each in listed.global_ranks]
+        if absent and all(absent) and not listed.local_ranks:
+            warn(
+                f"{name}={listed.text!r} names no rank of this job, whose last is {world_size - 1}."
+            )
