@@ -5,8 +5,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from compile_safe_log._install import activate_on_import, install, is_installed, uninstall
+
 if TYPE_CHECKING:
     from compile_safe_log._breaks import GraphBreakReport, count_graph_breaks
+    from compile_safe_log._deferred import deferred
     from compile_safe_log._recorder import FlightRecorder, TraceId
     from compile_safe_log._setup import get_flight_recorder, setup_logging, teardown_logging
 
@@ -15,9 +18,13 @@ __all__ = [
     "GraphBreakReport",
     "TraceId",
     "count_graph_breaks",
+    "deferred",
     "get_flight_recorder",
+    "install",
+    "is_installed",
     "setup_logging",
     "teardown_logging",
+    "uninstall",
 ]
 
 # Loaded on first use, to keep the import light.
@@ -26,6 +33,7 @@ _HOMES = {
     "GraphBreakReport": "_breaks",
     "TraceId": "_recorder",
     "count_graph_breaks": "_breaks",
+    "deferred": "_deferred",
     "get_flight_recorder": "_setup",
     "setup_logging": "_setup",
     "teardown_logging": "_setup",
@@ -44,3 +52,7 @@ if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+
+activate_on_import()
+del activate_on_import

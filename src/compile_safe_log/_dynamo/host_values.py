@@ -1,0 +1,249 @@
+"""Put off formatting, `.item()` and the like until the plan runs, if they are only for logging."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import json
+import math
+import pprint
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._dynamo import variables
+
+from compile_safe_log._dynamo import expressions
+from compile_safe_log._dynamo.call_stack import may_catch, path_of, site_of
+from compile_safe_log._dynamo.capture import Capture
+from compile_safe_log._dynamo.evidence import Evidence, evidence_of_logging, may_speculate
+from compile_safe_log._dynamo.expressions import UNKNOWN, Input, Slot, Step, Value
+from compile_safe_log._dynamo.peek import (
+    is_a,
+    is_tensor,
+    is_unread,
+    is_unread_scalar,
+    items_of,
+    real_value,
+    settled,
+)
+from compile_safe_log._dynamo.snapshots import fake_of
+from compile_safe_log._dynamo.speculative import HostValue, MethodReference
+from compile_safe_log._dynamo.trace import Trace
+from compile_safe_log._policy import refusals
+from compile_safe_log._policy.callees import is_binder
+from compile_safe_log._replay import helpers
+
+
+class Kind(enum.Enum):
+    TEXT = enum.auto()  # gives a string, whatever it is given
+    READ = enum.auto()  # brings a tensor to the host
+    NUMBER = enum.auto()  # makes a number of a tensor or of another number
+    DERIVED = enum.auto()  # worth putting off only if an operand is, or would need a guard
+
+
+_FUNCTIONS: dict[Any, tuple[str, Kind]] = {
+    getattr(module, name): (f"k.{module.__name__}.{name}", kind)
+    for module, kind, names in (
+        (builtins, Kind.TEXT, "str repr ascii format"),
+        (json, Kind.TEXT, "dumps"),
+        (pprint, Kind.TEXT, "pformat"),
+        (builtins, Kind.NUMBER, "float int bool"),
+        (math, Kind.NUMBER, "exp log log2 log10 sqrt pow floor ceil isnan isinf isfinite"),
+        (builtins, Kind.DERIVED, "abs round divmod min max sum sorted len any all hex bin"),
+        (builtins, Kind.DERIVED, "list tuple dict zip enumerate map"),
+    )
+    for name in names.split()
+}
+_TENSOR_METHODS = frozenset({"item", "tolist", "numpy", "cpu"})
+_TEXT_METHODS = frozenset({"format", "join"})
+# None of these changes the string, list, array or tensor that it is called on.
+_PURE_METHODS = frozenset(
+    {"upper", "lower", "title", "capitalize", "strip", "lstrip", "rstrip", "replace", "split"}
+    | {"ljust", "rjust", "center", "zfill", "removeprefix", "removesuffix", "splitlines"}
+    | {"round", "mean", "sum", "min", "max", "std", "astype", "flatten", "ravel", "squeeze"}
+    | {"detach", "float", "double", *_TENSOR_METHODS, *_TEXT_METHODS}
+)
+_CONTAINERS = (variables.TupleVariable, variables.ListVariable)
+Builder = Callable[[list[Value], dict[str, Value]], Value]
+
+
+def is_host_method(trace: Trace, tx: Any, receiver: Any, name: str) -> bool:
+    """Whether a call to this method may turn out to give a host value."""
+    if is_a(receiver, HostValue):
+        return name in _PURE_METHODS
+    if name in _TENSOR_METHODS and is_tensor(receiver):
+        is_candidate = name != "cpu" or fake_of(receiver.realize()).device.type != "cpu"
+    else:
+        names = _PURE_METHODS if is_unread(receiver) else _TEXT_METHODS
+        is_candidate = name in names and type(real_value(receiver)) is str
+    return is_candidate and evidence_of_logging(tx) > Evidence.NONE
+
+
+def call_on_host(
+    trace: Trace, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> HostValue | None:
+    """The result of a call, if it can be put off. May replace an iterator in `args` by a list."""
+    if is_a(function, MethodReference):
+        return _method(trace, tx, function, args, kwargs)
+    real = real_value(function)
+    if not callable(real) or type(real).__module__ != "builtins" or not (args or kwargs):
+        return None
+    if (known := _FUNCTIONS.get(real) if type(real).__hash__ else None) is None:
+        return None
+    source, kind = known
+    if real is map and _is_text_function(args[0]):
+        kind = Kind.TEXT if any(map(_is_opaque, args[1:])) else kind
+
+    def build(values: list[Value], keywords: dict[str, Value]) -> Value:
+        value = expressions.call(source, values, keywords)
+        value.preview = values[0].preview if values and kind is not Kind.DERIVED else value.preview
+        return value
+
+    is_safe = real in (str, repr, ascii, format, float)
+    result = put_off(trace, tx, kind, build, args, kwargs, is_safe=is_safe)
+    if result is not None:
+        function.realize()  # guards that the name still means this function
+    return result
+
+
+def put_off(
+    trace: Trace,
+    tx: Any,
+    kind: Kind,
+    build: Builder,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    is_safe: bool = False,
+) -> HostValue | None:
+    """`is_safe` says that what works on one tensor or number works on all of its type and shape."""
+    operands = [settled(operand) for operand in (*args, *kwargs.values())]
+    evidence = Evidence.STRONG
+    is_common = False
+    if not any(is_a(operand, HostValue) for operand in operands):
+        has_tensor = any(map(is_tensor, operands))
+        is_common = kind is Kind.DERIVED or (kind is Kind.NUMBER and not has_tensor)
+        if is_common:
+            if not any(map(is_unread_scalar, operands)) or not all(map(_is_scalar, operands)):
+                return None
+        elif not any(map(_is_opaque, operands)):
+            return None
+        evidence = evidence_of_logging(tx)
+    if evidence < (Evidence.STRONG if is_common else Evidence.WEAK):
+        return None
+    if not may_speculate(trace, tx, is_common=is_common):
+        return None
+
+    capture = Capture(trace, tx, may_be_kept=kind is Kind.DERIVED)
+    value = build([*map(capture, args)], {name: capture(item) for name, item in kwargs.items()})
+    try:
+        example = _try_out(value)
+    except ArithmeticError:  # the fault of the example's values
+        example = 1.0
+    except Exception:  # so eager code raises here too, and Dynamo knows how to
+        return None
+    step = Step(value.pieces, value.preview, value.refusal)
+    if not (is_safe and example is not UNKNOWN) and may_catch(tx) and not _is_exception(value):
+        step.refusal = step.refusal or refusals.may_be_caught("computing an argument can raise")
+    step.example = "" if example is UNKNOWN and kind is Kind.TEXT else example
+    # Reading a DTensor may be a collective, which every rank must make whether it logs or not.
+    step.must_run = step.refusal is None and "k.dtensor(" in value.source(lambda _: 0)
+    if evidence is Evidence.WEAK:
+        trace.doubtful_sites.append(site_of(tx))
+    return record(trace, tx, step)
+
+
+def record(trace: Trace, tx: Any, step: Step) -> HostValue:
+    step.path, step.site, step.region = path_of(trace, tx), site_of(tx), trace.region
+    trace.steps.append(step)
+    return HostValue(trace, step)
+
+
+def bind_logger(
+    trace: Trace, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> HostValue | None:
+    """`logger.bind(...)` and the like, which give another logger of the same library."""
+    capture = Capture(trace, tx)
+    if is_a(function, MethodReference):
+        receiver = settled(function.receiver)
+        logger = receiver.step.example if is_a(receiver, HostValue) else real_value(receiver)
+        if not is_binder(logger, function.method_name):
+            return None
+    else:
+        structlog = sys.modules.get("structlog")
+        if structlog is None or real_value(function) is not structlog.get_logger:
+            return None
+        logger = structlog.get_logger()
+    if not may_speculate(trace, tx):
+        return None
+    keywords = {name: capture(item) for name, item in kwargs.items()}
+    value = expressions.call(capture(function), [*map(capture, args)], keywords)
+    return record(trace, tx, Step(value.pieces, example=logger))
+
+
+def _method(
+    trace: Trace, tx: Any, method: MethodReference, args: list[Any], kwargs: dict[str, Any]
+) -> HostValue | None:
+    name, receiver = method.method_name, settled(method.receiver)
+    if name not in _PURE_METHODS:
+        return None
+    kind = Kind.TEXT if name in _TEXT_METHODS else Kind.DERIVED
+    kind = Kind.READ if is_tensor(receiver) else kind
+    if name == "join" and len(args) == 1 and _is_iterator(settled(args[0])):
+        args[0] = variables.ListVariable(items_of(tx, args[0]))
+
+    def build(values: list[Value], keywords: dict[str, Value]) -> Value:
+        value = expressions.call(expressions.attribute(values[0], name), values[1:], keywords)
+        value.preview = "<number>" if name == "item" else values[0].preview
+        return value
+
+    is_safe = name in _TENSOR_METHODS or kind is Kind.TEXT
+    result = put_off(trace, tx, kind, build, [receiver, *args], kwargs, is_safe=is_safe)
+    if result is not None and name == "tolist" and type(result.step.example) is list:
+        shape = fake_of(receiver.realize()).shape if kind is Kind.READ else [None]
+        result.step.has_fixed_length = all(type(length) is int for length in shape)
+    return result
+
+
+def _try_out(value: Value) -> Any:
+    slots: list[Slot] = list(value.slots())
+    examples = [_example_of(slot) for slot in slots]
+    if value.refusal is not None or any(example is UNKNOWN for example in examples):
+        return UNKNOWN
+    index = {slot: position for position, slot in enumerate(slots)}
+    return eval(value.source(index.__getitem__), {"k": helpers, "v": examples})
+
+
+def _example_of(slot: Slot) -> Any:
+    """Never an object of the user's, whose methods must not run at compile time."""
+    if isinstance(slot, Input) and slot.example is UNKNOWN:
+        kind = slot.real if isinstance(slot.real, type) else type(slot.real)
+        is_inert = kind.__module__ in ("builtins", "torch") and slot.origin is None
+        return slot.real if is_inert and not callable(slot.real) else UNKNOWN
+    return slot.example
+
+
+def _is_exception(value: Value) -> bool:
+    return "k.exception(" in value.source(lambda _: 0)
+
+
+def _is_text_function(variable: Any) -> bool:
+    return any(real_value(variable) is function for function in (str, repr))
+
+
+def _is_iterator(variable: Any) -> bool:
+    return any(word in type(variable).__name__ for word in ("Iterator", "GeneratorObject", "Map"))
+
+
+def _is_scalar(variable: Any) -> bool:
+    kinds = variables.ConstantVariable, variables.SymNodeVariable
+    return is_unread_scalar(variable) or is_a(variable, *kinds)
+
+
+def _is_opaque(variable: Any) -> bool:
+    """Whether Dynamo would need a guard or a break to turn this into text."""
+    variable = settled(variable)
+    if is_a(variable, *_CONTAINERS):
+        return any(map(_is_opaque, variable.items))
+    return not is_a(variable, variables.ConstantVariable)

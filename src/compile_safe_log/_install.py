@@ -1,0 +1,69 @@
+"""Switch the package on and off. Dynamo is patched once it is imported, never imported for it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+
+import wrapt
+
+_lock = threading.RLock()
+_is_wanted = False
+
+
+def install(
+    mode: str | Mapping[str, str] | None = None,
+    *,
+    disable_logs: bool | str | None = None,
+    exclude_methods: str | Iterable[str] | None = None,
+) -> None:
+    """Activate the package, as importing it does, and choose its settings.
+
+    Each argument takes the place of a variable, which applies where the argument is None:
+    `mode` of COMPILE_SAFE_LOG_MODE, `disable_logs` of DISABLE_LOGS_WHILE_COMPILING, and
+    `exclude_methods` of LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE. If the behaviour changes, code
+    that is already compiled is compiled again at its next call.
+    """
+    from compile_safe_log._settings.modes import set_arguments
+
+    with _lock:
+        set_arguments(mode, disable_logs, exclude_methods)
+        _set_wanted(True)
+
+
+def uninstall() -> None:
+    """Remove every patch, and discard the code that was compiled with them."""
+    from compile_safe_log._settings.modes import clear_arguments
+
+    with _lock:
+        clear_arguments()
+        _set_wanted(False)
+
+
+def is_installed() -> bool:
+    """Whether the package is active, or will be as soon as PyTorch's compiler is imported."""
+    return _is_wanted
+
+
+def activate_on_import() -> None:
+    global _is_wanted
+    _is_wanted = True
+    wrapt.register_post_import_hook(lambda _: _update_patches(), "torch._dynamo")
+
+
+def _set_wanted(is_wanted: bool) -> None:
+    global _is_wanted
+    _is_wanted = is_wanted
+    if "torch._dynamo" in sys.modules:
+        _update_patches()
+
+
+def _update_patches() -> None:
+    from compile_safe_log._dynamo import activation
+
+    with _lock:
+        if _is_wanted:
+            activation.activate()
+        else:
+            activation.deactivate()
