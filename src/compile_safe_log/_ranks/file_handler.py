@@ -140,6 +140,7 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
         self._placement = now
         self._listed = self._ranks.includes(*now)
         self._needs_header = True
+        self._folder.warn_if_split(now)
         if self._file is None:
             return
         if not self._listed and not self._size and not self._full_parts:

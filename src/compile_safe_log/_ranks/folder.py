@@ -7,6 +7,7 @@ import os
 from os.path import join
 
 from compile_safe_log._ranks import archive, launch, lifetime, placement, processes
+from compile_safe_log._ranks.launchers import Placement
 from compile_safe_log._ranks.names import FileName, Suffix, archive_name, new_token
 from compile_safe_log._settings.values import SettingError
 from compile_safe_log._terminal import warn
@@ -32,6 +33,7 @@ class _Memberships(lifetime.Listener):
 
     def __init__(self) -> None:
         self.paths: set[str] = set()
+        self.warned_of_split = False
 
     def after_fork(self) -> None:
         self.paths = set()
@@ -74,6 +76,20 @@ class Folder:
                 archive.archive_earlier(directory, self.run, self._launch, process)
             except OSError as error:
                 warn(f"some earlier logs stay in {directory!r}, as they cannot be moved: {error}")
+
+    def warn_if_split(self, now: Placement) -> None:
+        """A process that set up as if alone, and then became a rank, has a run to itself."""
+        rank, local_rank, world_size = now
+        if self._launch.kind != "local" or not rank or rank + 1 != world_size:
+            return  # the last rank speaks for all
+        is_own = self._launch.id.startswith(f"process:{processes.identify()}")
+        if (is_own or local_rank not in (None, rank)) and not _memberships.warned_of_split:
+            _memberships.warned_of_split = True
+            warn(
+                f"ranks set up logging before they knew of each other, so {self.directory!r} has "
+                "this job under several run numbers. Set COMPILE_SAFE_LOG_RUN_ID to a new value "
+                "for each launch, or set up after init_process_group()."
+            )
 
 
 class OwnFile:

@@ -44,9 +44,12 @@ class RankFormatter(logging.Formatter):
         rank = stamp(record)[0]
         if self._kind == "json":
             return self._format_json(record)
-        body = super().format(record)
         if self._kind == "pattern":
-            return formats.fold(body)
+            return formats.fold(super().format(record))
+        if record.exc_info or record.exc_text or record.stack_info:
+            body = super().format(record)
+        else:
+            body = record.message = record.getMessage()
         return formats.fold(
             f"{self._timestamps.format(record.created)} "
             f"{formats.level_label(record.levelno, record.levelname)} "

@@ -6,11 +6,17 @@ import os
 import sys
 from logging import LogRecord
 from multiprocessing import current_process
+from typing import Any
 
 from compile_safe_log._ranks import launchers
 from compile_safe_log._ranks.launchers import ALONE, Placement
 
 Stamp = tuple[int | None, int | None, int | None]
+
+# os.environ.get raises and catches two exceptions for an absent name, which is a fifth of the cost
+# of a record. The dict beneath it answers at once.
+_environment: Any = getattr(os.environ, "_data", os.environ)
+_RANK, _LOCAL_RANK = map(getattr(os.environ, "encodekey", str), ("RANK", "LOCAL_RANK"))
 
 
 def process_group() -> tuple[int, int] | None:
@@ -36,8 +42,7 @@ class _Tracker:
     def refresh(self) -> Stamp:
         # The last group still holds after destroy_process_group().
         group = self._group = process_group() or self._group
-        environ = os.environ
-        clues = group or (environ.get("RANK"), environ.get("LOCAL_RANK"), current_process())
+        clues = group or (_environment.get(_RANK), _environment.get(_LOCAL_RANK), current_process())
         if clues != self._clues:
             self.placement = self._look_up(group)
             self._stamp = self.placement[:]

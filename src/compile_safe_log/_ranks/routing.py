@@ -115,13 +115,13 @@ class Router:
                 shown = shown or record.levelno >= handler.level or handler in logging.root.handlers
         # Bridges and queues hand a record to a second logger, perhaps in another process.
         fields: dict[str, Any] = record.__dict__
-        if "_routed" in fields:
-            return
-        fields["_routed"] = True
-        for sink in self.sinks:
-            if record.levelno >= sink.level and sink not in handlers:
-                sink.handle(record)
-        if reaches_root and not shown:
+        was_shown = fields.get("_shown")
+        fields["_shown"] = was_shown or shown or reaches_root
+        if was_shown is None:
+            for sink in self.sinks:
+                if record.levelno >= sink.level and sink not in handlers:
+                    sink.handle(record)
+        if reaches_root and not shown and not was_shown:
             self.console.show(record)
 
     def _gate_if_console(self, handler: logging.Handler) -> bool:

@@ -105,10 +105,9 @@ def read_job(run: Run, last: int) -> Job:
             unreadable.append(Unreadable(file.path, file.name.rank, str(error)))
             continue
         notes += [f"{file.path} {damage}." for damage in ring.damage]
-        if ring.status["forgotten"]:
+        if ring.forgotten:
             notes.append(
-                f"{file.path} had no room for {ring.status['forgotten']} entries "
-                "that were never retired."
+                f"{file.path} had no room for {ring.forgotten} entries that were never retired."
             )
         if ring.status["rank"] is None:
             unranked += 1
@@ -147,6 +146,6 @@ def _current_ranks(everyone: list[Process], notes: list[str]) -> tuple[list[Proc
     }
     if earlier:
         notes.append(
-            f"Earlier processes of {describe_ranks(list(earlier))}, as from a restart, are left out."
+            f"Left out: earlier processes of {describe_ranks(list(earlier))}, as from a restart."
         )
     return [latest[rank] for rank in sorted(latest)], world_size

@@ -8,8 +8,9 @@ MAGIC = b"CSLRING\0"
 VERSION = 1
 
 PREFIX = struct.Struct("<8sII")  # magic, version, capacity
-ACTIVITY = struct.Struct("<Q")  # rises with every change, for a reader that watches
-ACTIVITY_AT = PREFIX.size
+COUNTER = struct.Struct("<Q")
+ACTIVITY_AT = 16  # rises with every change, for a reader that watches
+FORGOTTEN_AT = 24  # open entries for which there was no room
 
 # The JSON status is written twice, so that one copy is whole whenever the process dies.
 STATUS = struct.Struct("<II")  # checksum, length

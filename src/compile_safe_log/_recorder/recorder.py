@@ -174,10 +174,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         site.count += site.step
         ring = self._ring if _tracker.placement is self._placement else self._usable_ring()
         if ring is not None:
-            forgotten = ring.forgotten
             ring.append(when, span_id, site.count, self._epoch, site.key, level, site.label + text)
-            if ring.forgotten != forgotten:
-                ring.write_status(self._status())
 
     def _usable_ring(self) -> RingWriter | None:
         """The ring, after a fork, a `close()` or a change of rank. None if it cannot be had."""
@@ -206,6 +203,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
                 self._ring.file.rename(now.rank)
             self._ring.write_status(self._status())
         self._placement = now
+        self._folder.warn_if_split(now)
         lifetime.listen(self)
         witness.start(id(self), self._ring.file.path)
 
@@ -216,7 +214,6 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
             "epoch": self._epoch,
             "state": self._state,
             "failure": self._failure,
-            "forgotten": self._ring.forgotten if self._ring else 0,
         }
 
     def _end(self, state: str) -> None:
@@ -247,8 +244,11 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._placement = None
 
     def __del__(self) -> None:
-        if getattr(self, "_placement", None) is not None and hasattr(self, "lock"):
+        if hasattr(self, "lock") and self._state == "running":
             self.close()  # or a process that exits later would seem to have been killed
+
+    def __deepcopy__(self, memo: object) -> FlightRecorder:
+        return self  # a copy of a model that holds the recorder shares it, as it does a logger
 
     def after_fork(self) -> None:
         """The mapping is shared with the parent, so the child starts a ring of its own."""

@@ -32,7 +32,6 @@ _STATUS_TYPES: dict[str, type | tuple[type, ...]] = {
     "epoch": int,
     "state": str,
     "failure": (str, type(None)),
-    "forgotten": int,
 }
 
 
@@ -61,6 +60,7 @@ class Ring:
     status: dict[str, Any]
     process: ProcessId
     activity: int
+    forgotten: int
     entries: list[Entry]  # the last ones, the open ones, and the last of each kind; oldest first
     occurrences: dict[int, int]  # by key
     is_whole: bool  # nothing is overwritten or damaged, so an absent key never happened
@@ -74,7 +74,7 @@ def read_activity(file: StoredFile) -> int | None:
     try:
         with file.open() as stream:
             stream.seek(layout.ACTIVITY_AT)
-            return int(layout.ACTIVITY.unpack(stream.read(layout.ACTIVITY.size))[0])
+            return int(layout.COUNTER.unpack(stream.read(layout.COUNTER.size))[0])
     except (OSError, struct.error):
         return None
 
@@ -114,7 +114,8 @@ def read_ring(file: StoredFile, last: int) -> Ring:
         file=file,
         status=status,
         process=process,
-        activity=layout.ACTIVITY.unpack_from(data, layout.ACTIVITY_AT)[0],
+        activity=layout.COUNTER.unpack_from(data, layout.ACTIVITY_AT)[0],
+        forgotten=layout.COUNTER.unpack_from(data, layout.FORGOTTEN_AT)[0],
         entries=[_entry(data, slots[index][1], epoch) for index in sorted(chosen)],
         occurrences=occurrences,
         is_whole=not damage and (not slots or slots[-1][0] == len(slots) - 1),

@@ -13,9 +13,9 @@ from zlib import crc32
 from compile_safe_log._ranks.folder import OwnFile
 from compile_safe_log._recorder import layout
 from compile_safe_log._recorder.layout import (
-    ACTIVITY,
     ACTIVITY_AT,
     CHECKSUM,
+    COUNTER,
     END,
     ENTRY,
     IS_CUT,
@@ -53,9 +53,8 @@ class RingWriter:
 
     def __init__(self, file: OwnFile, capacity: int, status: dict[str, object]) -> None:
         self.file = file
-        self.forgotten = 0  # open spans for which there was no room
         self._capacity = capacity
-        self._sequence = self._activity = 0
+        self._sequence = self._activity = self._forgotten = 0
         self._open: dict[int, _Open] = {}  # by span id
         self._open_at: dict[int, int] = {}  # span ids, by offset in the ring
         self._kept: dict[int, int] = {}  # span ids, by offset in the kept slots, oldest first
@@ -124,7 +123,7 @@ class RingWriter:
 
     def _note_activity(self) -> None:
         self._activity += 1
-        ACTIVITY.pack_into(self._map, ACTIVITY_AT, self._activity)
+        COUNTER.pack_into(self._map, ACTIVITY_AT, self._activity)
 
     def _keep(self, span_id: int) -> None:
         """Copy an open span out of the way of the ring."""
@@ -134,7 +133,8 @@ class RingWriter:
             offset = next(each for each in offsets if each not in self._kept)
         else:
             # Entries that nobody retires pile up under one name. They give way to enclosing spans.
-            self.forgotten += 1
+            self._forgotten += 1
+            COUNTER.pack_into(self._map, layout.FORGOTTEN_AT, self._forgotten)
             keys = [self._open[each].key for each in self._kept.values()]
             [(commonest, times)] = Counter([*keys, span.key]).most_common(1)
             if times == 1:

@@ -1,0 +1,1 @@
+from ranks.rank_jobs import clean_slate  # noqa: F401
