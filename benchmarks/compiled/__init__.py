@@ -1,0 +1,1 @@
+"""The benchmark of compiled logging. `benchmarks/run.py` is its command."""

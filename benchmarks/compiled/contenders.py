@@ -1,0 +1,53 @@
+"""The ways to run a model that logs."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+import torch
+
+import compile_safe_log
+
+# Forms of a workload's source.
+UNCHANGED, DELETED, BY_HAND, CUSTOM_OP = "unchanged", "deleted", "by-hand", "custom-op"
+
+
+def _logger_methods():
+    names = ("debug", "info", "warning", "error", "warning_once")  # transformers adds the last
+    return [getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)]
+
+
+def _ignore():
+    torch._dynamo.config.ignore_logger_methods.update(_logger_methods())
+
+
+def _reorder():
+    torch._dynamo.config.reorderable_logging_functions.update(_logger_methods())
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """Each starts with the package uninstalled, in a process of its own."""
+
+    description: str
+    source: str = UNCHANGED
+    prepare: Callable[[], None] = lambda: None
+    compiles: bool = True
+
+
+CONTENDERS = {
+    "eager": Contender("no compilation; its records and results are the reference", compiles=False),
+    "deleted": Contender("a limit: the log lines removed from the source", DELETED),
+    "by-hand": Contender("a limit: the values returned from the graph, then logged", BY_HAND),
+    "plain": Contender("torch.compile as it comes"),
+    "ignore": Contender("PyTorch's ignore_logger_methods", prepare=_ignore),
+    "reorder": Contender("PyTorch's reorderable_logging_functions", prepare=_reorder),
+    "custom-op": Contender("a hand-written custom op that logs (MLP only)", CUSTOM_OP),
+    "drop": Contender("this package", prepare=lambda: compile_safe_log.install("drop")),
+    "defer": Contender("this package", prepare=lambda: compile_safe_log.install("defer")),
+    "no-lines": Contender(
+        "this package, on the source without log lines",
+        DELETED,
+        lambda: compile_safe_log.install("defer"),
+    ),
+}

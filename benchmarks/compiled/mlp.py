@@ -1,0 +1,131 @@
+"""A 12-block MLP, written out as a source file for each kind of log line and each form."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, UNCHANGED
+
+
+class Line(NamedTuple):
+    statement: str
+    """The log line, with VALUE where the tensor goes."""
+    value: str | None = "x.mean()"
+
+
+LINES = {
+    "constant": Line('log.info("block done")', None),
+    "disabled": Line('log.debug("mean %.4f", VALUE)'),
+    "tensor": Line('log.info("mean %.4f", VALUE)'),
+    "item": Line('log.info(f"mean {VALUE.item():.4f}")'),
+}
+
+_SOURCE = """\
+import logging
+
+import torch
+from torch import nn
+
+log = logging.getLogger("mlp")
+{definitions}
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        x = x + self.linear(x).tanh()
+        {block_end}
+
+
+class MLP(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(width) for _ in range(12))
+
+    def forward(self, x):
+        {model_start}
+        for block in self.blocks:
+            {block_call}
+        {model_end}
+
+
+def step(model, x):
+    {step}
+"""
+
+_SILENT = {
+    "definitions": "",
+    "block_end": "return x",
+    "model_start": "pass",
+    "block_call": "x = block(x)",
+    "model_end": "return x",
+    "step": "return model(x)",
+}
+
+# Without a declared effect, the compiler would delete an op that returns nothing.
+_OP = """
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+@torch.library.custom_op("benchmark::log_line", mutates_args=())
+def log_line({parameters}) -> None:
+    {statement}
+
+log_line.register_fake(lambda *arguments: None)
+_register_effectful_op(torch.ops.benchmark.log_line.default, _EffectType.ORDERED)
+"""
+
+
+def with_a_line_per_block(line: Line, form: str) -> str:
+    later = line.statement.replace("VALUE", "value")
+    parts = {
+        DELETED: {},
+        UNCHANGED: {"block_end": f"{line.statement.replace('VALUE', str(line.value))}; return x"},
+        CUSTOM_OP: {
+            "definitions": _OP.format(
+                parameters="value: torch.Tensor" if line.value else "", statement=later
+            ),
+            "block_end": f"log_line({line.value or ''}); return x",
+        },
+        BY_HAND: {
+            "block_end": f"return x, {line.value}",
+            "model_start": "values = []",
+            "block_call": "x, value = block(x); values.append(value)",
+            "model_end": "return x, values",
+            "step": f"x, values = model(x)\n    for value in values: {later}\n    return x",
+        },
+    }[form]
+    return _SOURCE.format(**_SILENT | parts)
+
+
+def with_many_calls(calls: int, form: str) -> str:
+    """The graph's own work stays the same, so that any growth is the cost of the calls."""
+    statement = 'log.info("call %d: mean %.4f", index, value)'
+    loop = f"for index in range({calls}):"
+    parts = {
+        DELETED: {},
+        UNCHANGED: {"model_end": f"value = x.mean()\n        {loop} {statement}\n        return x"},
+        CUSTOM_OP: {
+            "definitions": _OP.format(
+                parameters="index: int, value: torch.Tensor", statement=statement
+            ),
+            "model_end": f"value = x.mean()\n        {loop} log_line(index, value)\n"
+            "        return x",
+        },
+        BY_HAND: {
+            "model_end": "return x, x.mean()",
+            "step": f"x, value = model(x)\n    {loop} {statement}\n    return x",
+        },
+    }[form]
+    return _SOURCE.format(**_SILENT | parts)
+
+
+def load(source: str, folder: Path):
+    path = folder / "generated_mlp.py"
+    path.write_text(source, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,78 @@
+"""Ratios between contenders, and the project's targets for them."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+
+# Noise alone moves a ratio by a few percent, so "unchanged" and "linear" need a margin.
+_UNCHANGED, _LINEAR = 1.05, 1.5
+
+
+def ratio(samples: list[float], baseline: list[float]) -> dict | None:
+    """The median and quartiles of the ratios within each round."""
+    ratios = [a / b for a, b in zip(samples, baseline, strict=False)]
+    if not ratios:
+        return None
+    low, median, high = ratios * 3 if len(ratios) == 1 else _quartiles(ratios)
+    return {"median": median, "low": low, "high": high, "samples": len(ratios)}
+
+
+def _quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, n=4, method="inclusive")
+
+
+def between(entries: dict, contender: str, baseline: str, measure="step_seconds") -> dict | None:
+    return ratio(*(entries.get(name, {}).get(measure, []) for name in (contender, baseline)))
+
+
+def is_faithful(entry: dict) -> bool:
+    delivered_all = entry["records_delivered"] == entry["records_expected"]
+    return delivered_all and not entry["records_unexpected"]
+
+
+def evaluate(results: dict) -> list[dict]:
+    return [
+        {"target": target, "on": on, "limit": limit, **found, "met": found["median"] <= limit}
+        for target, on, limit, found in _comparisons(results)
+        if found is not None
+    ]
+
+
+def _comparisons(results: dict) -> Iterator[tuple]:
+    for name, workload in results["workloads"].items():
+        entries = workload["contenders"]
+        limit = "by-hand" if workload["is_enabled"] else "deleted"
+        for contender, baseline, most in (
+            ("drop", "deleted", 1.05),
+            ("defer", limit, 1.05),
+            ("defer", "plain", 1.0),
+            ("drop", "plain", 1.0),
+        ):
+            found = between(entries, contender, baseline)
+            yield f"step: {contender} / {baseline}", name, most, found
+        for contender in ("drop", "defer", "no-lines"):
+            found = between(entries, contender, "deleted", "cold_compile_seconds")
+            yield f"cold compile: {contender} / deleted", name, 1.10, found
+    yield from _growth(results["workloads"])
+    if overheads := results["overheads"]:
+        found = {name: ratio(*sides.values()) for name, sides in overheads.items()}
+        yield "import / import logging, wrapt", "", 2.0, found["import"]
+        yield "eager logging: installed / not", "", _UNCHANGED, found["eager_logging"]
+
+
+def _growth(workloads: dict) -> Iterator[tuple]:
+    """Linear growth keeps the time per call from rising; fixed costs make it fall."""
+    series = [(name, workload) for name, workload in workloads.items() if workload["calls"]]
+    for (small_name, small), (large_name, large) in itertools.pairwise(series):
+        if small["compile_mode"] != large["compile_mode"]:
+            continue
+        for label, measure in (("step", "step_seconds"), ("cold compile", "cold_compile_seconds")):
+            per_call = [
+                [
+                    seconds / w["calls"]
+                    for seconds in w["contenders"].get("defer", {}).get(measure, [])
+                ]
+                for w in (large, small)
+            ]
+            target = f"{label} per call, as calls grow: defer"
+            yield target, f"{large_name} / {small_name}", _LINEAR, ratio(*per_call)

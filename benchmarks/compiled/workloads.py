@@ -1,0 +1,89 @@
+"""The table of workloads."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from compiled import mlp, models
+from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, UNCHANGED
+from compiled.source_edits import remove_log_lines
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    description: str
+    build: Callable[[str, Path], tuple[torch.nn.Module, Callable]]
+    """Given a form of the source and a scratch folder: the model, and `step(compiled_model)`."""
+    forms: tuple[str, ...] = (UNCHANGED, DELETED, BY_HAND, CUSTOM_OP)
+    modules: tuple[str, ...] = ()
+    is_enabled: bool = True
+    """Whether its log lines are at a level that is shown."""
+    calls: int | None = None
+    """In the growth series, the log calls in a step."""
+
+
+def _build_mlp(write, width, batch, form, folder):
+    module = mlp.load(write(form), folder)
+    model = module.MLP(width).requires_grad_(False)
+    return model, functools.partial(module.step, x=torch.randn(batch, width))
+
+
+def _build_model(builder, batch, logs_in, form, _):
+    if form == UNCHANGED:
+        return builder(batch)
+    log_pending = remove_log_lines(importlib.import_module(logs_in), by_hand=form == BY_HAND)
+    model, step = builder(batch)
+
+    def step_then_log(compiled):
+        result = step(compiled)
+        log_pending()
+        return result
+
+    return model, step_then_log if form == BY_HAND else step
+
+
+# Each model's own module, then the one that holds its log line if that is another.
+_MODELS = {
+    models.gpt2: ("transformers.models.gpt2.modeling_gpt2", "transformers.modeling_utils"),
+    models.llama: (
+        "transformers.models.llama.modeling_llama",
+        "transformers.integrations.sdpa_attention",
+    ),
+    models.bart: ("transformers.models.bart.modeling_bart",),
+    models.reformer: ("transformers.models.reformer.modeling_reformer",),
+    models.flux: ("diffusers.models.transformers.transformer_flux",),
+}
+
+
+def _workloads():
+    for size, width, batch in (("small", 64, 8), ("large", 512, 256)):
+        for kind, line in mlp.LINES.items():
+            write = functools.partial(mlp.with_a_line_per_block, line)
+            statement = line.statement.replace("VALUE", str(line.value))
+            workload = Workload(
+                f"12 blocks of width {width}, batch {batch}; in each, {statement}",
+                functools.partial(_build_mlp, write, width, batch),
+                is_enabled=kind != "disabled",
+            )
+            yield f"mlp-{kind}-{size}", workload
+    for builder, modules in _MODELS.items():
+        for size, batch in (("small", 1), ("large", 32)):
+            workload = Workload(
+                f"width {models.WIDTH}, batch {batch}. {builder.__doc__}",
+                functools.partial(_build_model, builder, batch, modules[-1]),
+                (UNCHANGED, DELETED, BY_HAND),
+                modules,
+            )
+            yield f"{builder.__name__}-{size}", workload
+    for calls in (1, 10, 100, 1000):
+        write = functools.partial(mlp.with_many_calls, calls)
+        description = f"the small MLP, then {calls} of log.info with a number and a tensor"
+        build = functools.partial(_build_mlp, write, 64, 8)
+        yield f"growth-{calls}", Workload(description, build, calls=calls)
+
+
+WORKLOADS = dict(_workloads())
