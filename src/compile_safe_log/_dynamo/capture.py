@@ -70,7 +70,7 @@ class Capture:
             self._depth -= 1
 
     def by_reference(self, value: object, source: Any) -> Value:
-        """An object from outside the frame. The plan runs before the frame's changes are applied."""
+        """An object from outside the frame. The plan runs before the frame's changes to it."""
         reach = reach_from(self.trace, value)
         if is_changed(self.trace, reach):
             return Value(refusal=refusals.changed_object(f"state of a {type(value).__name__}"))

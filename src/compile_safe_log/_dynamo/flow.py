@@ -50,7 +50,8 @@ class Flow:
 
     def uses(self, index: int) -> Use:
         """All that becomes of the result of the instruction at `index`."""
-        total, seen, queue = Use.NONE, set(), [index]
+        total, queue = Use.NONE, [index]
+        seen: set[str] = set()
         while queue and Use.OTHER not in total:
             if (start := queue.pop()) not in self._known:
                 self._known[start] = self._follow(start)
@@ -133,7 +134,7 @@ class Flow:
         return (Use.OTHER if is_known else Use.PASSED), []
 
     def _operand_start(self, index: int, count: int) -> int:
-        """Where the code begins that leaves the top `count` values for the instruction at `index`."""
+        """Where the code begins that pushes the top `count` operands of an instruction."""
         while index and count > 0:
             index -= 1
             count -= _effect(self._code[index])

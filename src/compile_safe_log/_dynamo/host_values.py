@@ -42,8 +42,8 @@ class Kind(enum.Enum):
     DERIVED = enum.auto()  # worth putting off only if an operand is, or would need a guard
 
 
-_FUNCTIONS: dict[Any, tuple[str, Kind]] = {
-    getattr(module, name): (f"k.{module.__name__}.{name}", kind)
+_FUNCTIONS = {
+    id(getattr(module, name)): (f"k.{module.__name__}.{name}", kind)
     for module, kind, names in (
         (builtins, Kind.TEXT, "str repr ascii format"),
         (json, Kind.TEXT, "dumps"),
@@ -87,11 +87,9 @@ def call_on_host(
     if is_a(function, MethodReference):
         return _method(trace, tx, function, args, kwargs)
     real = real_value(function)
-    if not callable(real) or type(real).__module__ != "builtins" or not (args or kwargs):
+    if id(real) not in _FUNCTIONS or not args:
         return None
-    if (known := _FUNCTIONS.get(real) if type(real).__hash__ else None) is None:
-        return None
-    source, kind = known
+    source, kind = _FUNCTIONS[id(real)]
     if real is map and _is_text_function(args[0]):
         kind = Kind.TEXT if any(map(_is_opaque, args[1:])) else kind
 

@@ -57,7 +57,6 @@ def trace_call(trace: Trace, tx: Any, target: Target) -> Any:
         # Dynamo may do better with an argument than we did, as by tracing its `__str__`.
         hosts = [leaf for leaf in _arguments(target) if is_a(leaf, HostValue)]
         if failed := [host for host in hosts if host.step.refusal is refusal]:
-            trace.memory.refused.pop(call_stack.site_of(tx), None)
             failed[0].realize()
         raise
     trace.decisions[decision_at(tx, callee, choice)] = None
@@ -89,9 +88,9 @@ def _check_result(tx: Any, target: Target) -> None:
     is_hook = str(tx.f_globals.get("__name__")).startswith("torch.")
     if not (callee.returns_none and (is_hook or call_stack.next_opname(tx) == "RETURN_VALUE")):
         raise DeferredResultError(
-            f"{tx.f_code.co_filename}:{call_stack.line_of(tx)} uses the result of {callee.label}(), "
-            "but a function marked with compile_safe_log.deferred runs after the graph, so it has "
-            "no result here. Call it as a statement, or remove the decorator."
+            f"{tx.f_code.co_filename}:{call_stack.line_of(tx)} uses the result of "
+            f"{callee.label}(), but a function marked with compile_safe_log.deferred runs after "
+            "the graph, so it has no result here. Call it as a statement, or remove the decorator."
         )
 
 
@@ -164,8 +163,8 @@ def _function(capture: Capture, target: Target) -> Value:
 
 def _handled_exception(capture: Capture, target: Target, kwargs: dict[str, Value]) -> Value | None:
     """What `sys.exc_info()` must give during the call. A stdlib call is just handed it."""
-    callee, stack = target.callee, getattr(capture.tx, "exn_vt_stack", ())
-    if not len(stack) or callee.family in ("print", "warnings", "tqdm", "recorder"):
+    callee, stack = target.callee, capture.tx.exn_vt_stack
+    if len(stack) == 0 or callee.family in ("print", "warnings", "tqdm", "recorder"):
         return None
     wanted = kwargs.get("exc_info", expressions.literal(callee.names[0] == "exception")).literal
     is_plain = callee.is_stdlib and callee.logger is callee.receiver

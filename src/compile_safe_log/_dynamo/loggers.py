@@ -48,7 +48,7 @@ def is_answerable(receiver: object, name: str) -> bool:
 
 def read(trace: Trace, owner: Any, receiver: Any, name: str) -> Any:
     """A field of a logger, such as `level`. It is guarded only if the program goes by it."""
-    if logger_under(receiver) is not receiver or name.startswith("__"):
+    if not isinstance(receiver, logging.Logger) or name.startswith("__"):
         return None
     if choose(trace.rules, "logging", (name.lower(), "logging"), receiver.name).mode == "native":
         return None

@@ -124,28 +124,35 @@ def _widen(tx: Any, tracer: Any, node: Any, modules: list[Any], tensors: list[In
         raise refusals.needs_seam(f"a tensor that is logged under {kind}")
     fakes = [snapshots.fake_of(item.variable) for item in tensors]
     copies = [item.variable.as_proxy().node for item in tensors]
-    first = _add_outputs(tracer.graph, copies, is_nested=kind == _FUNCTION)
-    for other in (module.graph for module in modules if module.graph is not tracer.graph):
+    graph = tracer.graph
+    if kind == _REUSED and modules[0].graph is not graph:
+        # Dynamo has found the subgraph equal to an earlier one, node for node, and shares that.
+        graph = modules[0].graph
+        twins = dict(zip(tracer.graph.nodes, graph.nodes, strict=True))
+        copies = [twins[copy] for copy in copies]
+    outputs = _add_outputs(graph, copies, is_nested=kind == _FUNCTION)
+    for other in (module.graph for module in modules if module.graph is not graph):
         if kind == "cond":
             _add_outputs(other, [_padding(other, fake) for fake in fakes], is_nested=False)
         else:
-            _ignore_gradients(node, other, first, len(copies))
+            _ignore_gradients(node, other, len(outputs) - len(copies), len(copies))
     for module in modules:
         module.recompile()
-    node.meta["example_value"] = (*examples, *fakes)
-    for index, (item, fake) in enumerate(zip(tensors, fakes, strict=True), first):
-        item.variable = snapshots.element_of(tx, node, index, fake)
+    added = (output.meta["example_value"] for output in outputs[len(examples) :])
+    node.meta["example_value"] = (*examples, *added)
+    for item, copy, fake in zip(tensors, copies, fakes, strict=True):
+        item.variable = snapshots.element_of(tx, node, outputs.index(copy), fake)
 
 
-def _add_outputs(graph: Any, nodes: list[Any], *, is_nested: bool) -> int:
-    """Returns the index of the first new output."""
+def _add_outputs(graph: Any, nodes: list[Any], *, is_nested: bool) -> tuple[Any, ...]:
+    """Returns all the outputs."""
     (output,) = graph.find_nodes(op="output")
     results, *saved = output.args[0] if is_nested else output.args
     if not isinstance(results, (tuple, list)):
         raise refusals.needs_seam("a tensor that is logged in this subgraph")
-    widened = (*results, *nodes)
+    widened = (*results, *(node for node in nodes if node not in results))
     output.args = ((widened, *saved),) if is_nested else (widened,)
-    return len(results)
+    return widened
 
 
 def _padding(graph: Any, fake: Any) -> Any:
@@ -193,7 +200,8 @@ def _node_of(tx: Any, tracer: Any) -> tuple[Any, list[Any]]:
             names = [item.target for item in node.all_input_nodes if item.op == "get_attr"]
             modules = [tx.output.nn_modules.get(name) for name in names]
             modules = [module for module in modules if isinstance(module, torch.fx.GraphModule)]
-            if any(module.graph is tracer.graph for module in modules):
+            is_shared = _kind(tracer) == _REUSED and node.target is tracer.source_target
+            if is_shared or any(module.graph is tracer.graph for module in modules):
                 return node, modules
     raise refusals.needs_seam(f"a tensor that is logged under {_kind(tracer)}")
 

@@ -83,7 +83,7 @@ class MethodReference(Speculative):
         look_up: Callable[[], Any],
         site: Site | None,
     ) -> None:
-        """`site` is given if Dynamo's own look-up could fail, and so cannot be done just anywhere."""
+        """`site` is given if Dynamo's look-up could fail, and so cannot be done just anywhere."""
         super().__init__(trace)
         self.receiver = receiver
         self.method_name = method_name

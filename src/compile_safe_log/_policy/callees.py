@@ -213,7 +213,7 @@ def _writes(function: FunctionType, depth: int = 2) -> str | None:
         return "print"
     for value in found if depth else ():
         inner = bytecode.python_function(value)
-        if inner and inner.__globals__ is function.__globals__:
-            if family := _writes(inner, depth - 1):
-                return family
+        is_neighbour = inner is not None and inner.__globals__ is function.__globals__
+        if inner and is_neighbour and (family := _writes(inner, depth - 1)):
+            return family
     return None

@@ -53,7 +53,7 @@ def _is_library(module_name: object) -> bool:
 
 
 def _children(item: Any, reach: Reach) -> list[object]:
-    kind = type(item)
+    kind: Any = type(item)
     if issubclass(kind, ModuleType):
         return []
     if issubclass(kind, logging.Logger):
