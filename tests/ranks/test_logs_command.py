@@ -105,6 +105,15 @@ def test_a_torn_last_line_is_shown_and_pointed_out(tmp_path, capsys, format):
     assert f"{path} ends in the middle of a line" in err
 
 
+def test_lines_in_no_known_format_are_shown_and_do_not_upset_the_order(folder, capsys):
+    [path] = folder.glob("rank3.*")
+    infinite = '{"version": 1, "time": "", "levelno": Infinity}'
+    path.write_text(f"a note\n{infinite}\n{path.read_text()}")
+    status, out, err = command(capsys, "logs", folder)
+    assert short(out) == ["? ? [rank 3] a note", f"? ? [rank 3] {infinite}", *MERGED]
+    assert (status, err.count("no known format")) == (0, 1)
+
+
 def test_repeats_are_counted_for_each_rank(tmp_path, capsys):
     write(tmp_path, 0, [(0, "tick"), (0.1, "tick"), (0.2, "tick")])
     write(tmp_path, 1, [(0.3, "tick"), (0.4, "tick"), (100, "tick")])

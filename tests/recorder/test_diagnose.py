@@ -92,6 +92,19 @@ def test_the_odd_exception_comes_before_the_one_that_it_caused(tmp_path, diagnos
     assert diagnose() == [("failed", [3]), ("failed", [0, 1, 2])]
 
 
+def test_a_rank_that_exits_and_so_brings_the_others_down(tmp_path, diagnose):
+    work = ("if RANK == 2: sys.exit(1)", "assert RANK", "signal.raise_signal(signal.SIGTERM)")
+    python(tmp_path, job(tmp_path, *work))
+    assert diagnose() == [("failed", [0]), ("exited", [2]), ("terminated", [1, 3])]
+
+
+def test_an_exception_under_the_run_command(tmp_path, diagnose):
+    flags = ("--log-dir=logs", "--flight-recorder=5")
+    name = script(tmp_path, "raise KeyError")
+    python(tmp_path, "-m", "compile_safe_log", "run", *flags, name, status=1)
+    assert diagnose() == [("failed", [0])]
+
+
 def test_a_replaced_excepthook_does_not_hide_the_exception(tmp_path, diagnose):
     python(tmp_path, job(tmp_path, "sys.excepthook = print", "assert RANK != 1"))
     assert diagnose() == [("failed", [1])]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from compile_safe_log._ranks import formats
-from compile_safe_log._ranks.reading import Entry, LogReader
+from compile_safe_log._ranks.reading import NO_TIME, Entry, LogReader
 from compile_safe_log._ranks.runs import StoredFile, describe_ranks
 
 _READ_BUDGET = 16 << 20  # bytes, over all files
@@ -103,4 +103,5 @@ def render(lines: Iterable[Line]) -> Iterator[str]:
             who = describe_ranks(line.ranks) + (f" over {spread:.0f}s" if spread >= 1 else "")
         else:
             who = f"rank {formats.number_label(entry.rank)}"
-        yield f"{timestamps.format(entry.time)} {entry.level} [{who}] {formats.fold(entry.text)}"
+        time = "?" if entry.time == NO_TIME else timestamps.format(entry.time)
+        yield f"{time} {entry.level} [{who}] {formats.fold(entry.text)}"

@@ -19,6 +19,8 @@ _LEVEL = rf"{'|'.join(formats.LEVEL_NUMBERS)}|\w+\((-?\d{{1,9}})\)"
 _TEXT_RECORD = re.compile(rf"({_TIME}) ({_LEVEL}) \[rank (?:\d+|\?)\] ", re.ASCII).match
 _CONTINUES = formats.CONTINUATION.rstrip()  # editors strip the space from an empty line
 
+NO_TIME = -1e18  # for what comes before a file's first record
+
 
 class Entry(NamedTuple):
     """One record. A line in no known format has no level, and the time of the record before it."""
@@ -92,7 +94,8 @@ class LogReader:
         self._rank = parts[-1].name.rank
         self._local_rank: int | None = None
         self._world_size: int | None = None
-        self._time: float | None = None
+        self._time = NO_TIME
+        self._last_noted: StoredFile | None = None
 
     def __iter__(self) -> Iterator[Entry]:
         for file in self._parts:
@@ -139,14 +142,12 @@ class LogReader:
                 return None
             if line.lstrip().startswith("{"):
                 return self._from_json(json.loads(line))
-        except (KeyError, RecursionError, TypeError, ValueError):
+        except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
             pass
-        if self._time is None:
-            with file.open() as stream:
-                time = os.fstat(stream.fileno()).st_mtime
-        else:
-            time = self._time
-        return Entry(time, self._rank, self._local_rank, self._world_size, "?", None, line)
+        if file is not self._last_noted:
+            self._last_noted = file
+            self._note(f"{file.path} has lines in no known format. They are shown with level '?'.")
+        return Entry(self._time, self._rank, self._local_rank, self._world_size, "?", None, line)
 
     def _entry(self, time: str, level: str, levelno: int, text: str) -> Entry:
         self._time = self._timestamps.parse(time)

@@ -12,7 +12,10 @@ from compile_safe_log._recorder.job import Job, Process
 from compile_safe_log._recorder.ring_reader import Entry
 
 # Among findings about equally many ranks, the likelier cause comes first.
-_KINDS = ("missing", "killed", "behind", "failed", "apart", "no_exit", "open_span", "unreadable")
+_KINDS = (
+    *("missing", "killed", "behind", "failed", "exited"),
+    *("apart", "no_exit", "open_span", "unreadable"),
+)
 
 
 class Finding(NamedTuple):
@@ -102,7 +105,7 @@ def _missing(job: Job) -> Iterator[Finding]:
 
 
 def _deaths(job: Job) -> Iterator[Finding]:
-    dead = (each for each in job.ranks if each.died)
+    dead = [each for each in job.ranks if each.died]
     # The same error differs between ranks in its numbers: ports, addresses, ranks.
     for ranks in group(dead, lambda each: (each.state, re.sub(r"\d+", "", each.failure))):
         how = {
@@ -112,6 +115,11 @@ def _deaths(job: Job) -> Iterator[Finding]:
             "terminated": "ended on SIGTERM, as when a launcher or a scheduler stops a job",
         }[ranks[0].state]
         yield Finding(ranks[0].state, _numbers(ranks), f"{_who(ranks)} {how}")
+    # A ring cannot hold the status of sys.exit(1), but leaving a job that then dies stands out.
+    exited = [each for each in job.ranks if each.state == "exited"]
+    if 0 < len(exited) <= len(dead) and all(each.state != "killed" for each in dead):
+        message = f"{_who(exited)} exited, with a status that is not recorded, while others died"
+        yield Finding("exited", _numbers(exited), message)
 
 
 def _no_exit(ranks: list[Process]) -> Iterator[Finding]:
