@@ -12,6 +12,9 @@ import sysconfig
 from compile_safe_log._breaks.entries import IN_ARGUMENTS, NOT_HANDLED, GraphBreak
 from compile_safe_log._breaks.log_calls import assigns_only_to_log, part_of_log_call
 from compile_safe_log._dynamo.counting.events import Interruption, Position
+from compile_safe_log._install import is_installed
+from compile_safe_log._policy.modes import leaves_all_native
+from compile_safe_log._settings.modes import MODE, current_rules
 
 _ADVICE = {
     IN_ARGUMENTS: (
@@ -19,8 +22,8 @@ _ADVICE = {
         "drop mode."
     ),
     NOT_HANDLED: (
-        "Call compile_safe_log.install(), or move the call into a function decorated with "
-        "@compile_safe_log.deferred. `compile-safe-log doctor` shows what is active."
+        "Move the call into a function decorated with @compile_safe_log.deferred. "
+        "`compile-safe-log doctor` shows what is active."
     ),
 }
 _LOGGER_REASON = re.compile(r"Logger (method )?not supported")
@@ -56,6 +59,11 @@ def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:
         part = "argument"
     if part is None and not _LOGGER_REASON.search(reason.partition("\n")[0]):
         return "", ""
+    # In these two states the package never looks at a call, so it publishes no decision.
+    if not is_installed():
+        return "compile_safe_log is uninstalled", "Call compile_safe_log.install()."
+    if leaves_all_native(current_rules()):
+        return f"{MODE} says native", "Change it to defer."
     why = IN_ARGUMENTS if part == "argument" else NOT_HANDLED
     return why, _ADVICE[why]
 

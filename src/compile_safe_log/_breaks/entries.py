@@ -60,7 +60,7 @@ class CallSite(Entry):
 
 # What can be said of a logging break when the package gave no reason of its own.
 IN_ARGUMENTS = "PyTorch had to compute an argument of the log call outside the graph"
-NOT_HANDLED = "compile_safe_log is uninstalled, or does not know this kind of log call"
+NOT_HANDLED = "compile_safe_log does not know this kind of log call"
 
 EntryT = TypeVar("EntryT", bound=Entry)
 

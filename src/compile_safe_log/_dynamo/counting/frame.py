@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import re
 from types import CodeType
-from typing import Any
 
 from torch._dynamo import config, exc
+from torch._dynamo.output_graph import GraphCompileReason
 
 from compile_safe_log._decisions import Decision
 from compile_safe_log._dynamo.counting.events import FrameOutcome, Interruption, Position
@@ -71,8 +71,9 @@ class FrameWatch:
         if error := self._latest_error():
             self._note_error(error)
 
-    def graph_cut(self, reason: Any) -> None:
-        if reason is None or not reason.graph_break:
+    def graph_cut(self, arguments: tuple[object, ...]) -> None:
+        (reason,) = (value for value in arguments if isinstance(value, GraphCompileReason))
+        if not reason.graph_break:
             return
         if reason.reason.startswith("generic_jump"):
             # The one break that needs no restart. Only newer releases describe it in an error.

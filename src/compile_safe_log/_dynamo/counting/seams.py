@@ -22,6 +22,7 @@ _lock = threading.RLock()
 _listeners: list[Listener] = []
 _patches: dict[tuple[Any, str], Any] = {}
 _thread = threading.local()
+_signature = functools.cache(inspect.signature)
 
 
 def subscribe(listener: Listener) -> None:
@@ -68,32 +69,14 @@ def _find_seams() -> list[tuple[Any, str, _Wrapper]]:
         ]
         for owner, name, _ in seams:
             getattr(owner, name)
-        _index(convert_frame._compile, "code")
-        _index(convert_frame._compile, "one_graph")
-        _index(output_graph.OutputGraph.compile_subgraph, "reason")
+        for name in {"code", "one_graph"} - set(_signature(convert_frame._compile).parameters):
+            raise LookupError(f"_compile() has no parameter {name!r}")
     except (AttributeError, ImportError, LookupError) as error:
         raise CounterError(
             f"Graph breaks cannot be counted on torch {torch.__version__}: Dynamo has changed "
             f"({error}). Upgrade compile-safe-log, or use a release of torch that it supports."
         ) from error
     return seams
-
-
-@functools.cache
-def _parameters(function: Any) -> list[str]:
-    return [name for name in inspect.signature(function).parameters if name != "self"]
-
-
-def _index(function: Any, name: str) -> int:
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if name not in _parameters(function):
-        raise LookupError(f"{function.__name__}() has no parameter {name!r}")
-    return _parameters(function).index(name)
-
-
-def _argument(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    index = _index(function, name)
-    return args[index] if index < len(args) else kwargs.get(name)
 
 
 def _tell(event: str, *details: Any) -> None:
@@ -114,9 +97,9 @@ def _on_decision(decision: _decisions.Decision) -> None:
 def _compile(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from compile_safe_log._dynamo.counting.frame import FrameWatch
 
-    code, fullgraph = (_argument(wrapped, name, args, kwargs) for name in ("code", "one_graph"))
+    given = _signature(wrapped).bind(*args, **kwargs).arguments
     outer = getattr(_thread, "watch", None)  # a backend may compile, too
-    watch = _thread.watch = FrameWatch(code, fullgraph)
+    watch = _thread.watch = FrameWatch(given["code"], given["one_graph"])
     try:
         result = wrapped(*args, **kwargs)
     except BaseException as error:
@@ -158,7 +141,7 @@ def _fail_speculation(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[
 
 
 def _compile_subgraph(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _tell("graph_cut", _argument(wrapped, "reason", args, kwargs))
+    _tell("graph_cut", (*args, *kwargs.values()))
     return wrapped(*args, **kwargs)
 
 
