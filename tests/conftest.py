@@ -1,0 +1,13 @@
+import os
+
+# Set before torch is imported, here and in the processes that tests start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+# The developer's own settings must not decide what the tests see.
+for name in list(os.environ):
+    if name.startswith("COMPILE_SAFE_LOG_") or name in (
+        "DISABLE_LOGS_WHILE_COMPILING",
+        "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE",
+    ):
+        del os.environ[name]
