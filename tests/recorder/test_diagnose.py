@@ -141,6 +141,17 @@ def test_a_rank_that_has_missed_a_reset_is_behind(tmp_path, diagnose):
     assert diagnose()[0] == ("behind", [0])
 
 
+def test_a_process_that_has_been_several_ranks(tmp_path, capsys):
+    body = """
+        for rank in "012":
+            os.environ.update(RANK=rank, WORLD_SIZE="3")
+            compile_safe_log.FlightRecorder("logs", run_id="a").close()
+    """
+    python(tmp_path, script(tmp_path, body))
+    out = command(capsys, "diagnose", tmp_path / "logs")[1]
+    assert out.startswith("No fault found (ranks 0-2: recorder closed)")
+
+
 def test_a_worker_does_not_stand_in_for_its_rank(tmp_path, capsys, diagnose):
     work = (
         "steps(3)",

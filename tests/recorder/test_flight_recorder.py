@@ -60,13 +60,31 @@ def test_a_span_is_retired_when_its_body_raises(tmp_path):
 
 def test_an_enclosing_span_outlasts_the_ring_and_entries_that_are_never_retired(tmp_path):
     recorder = FlightRecorder(tmp_path, capacity=4)
-    outer = recorder.record("epoch")
-    events = [recorder.record("event") for _ in range(200)]
-    ring = ring_in(tmp_path)
-    assert (ring.entries[0].name, ring.entries[0].is_open) == ("epoch", True)
-    assert ring.forgotten == 201 - 4 - 64
+    with recorder.span("epoch"):
+        events = [recorder.record(f"event {number}") for number in range(200)]
+        ring = ring_in(tmp_path)
+    names = [entry.name for entry in ring.entries if entry.is_open]
+    assert names == ["epoch", "event 196", "event 197", "event 198", "event 199"]
+    assert ring.forgotten == 196
     assert os.path.getsize(ring.file.path) == layout.file_size(4)
-    assert [recorder.retire(each) for each in (events[0], events[-5], outer)] == [False, True, True]
+    assert [recorder.retire(events[index]) for index in (0, 195, 196)] == [False, False, True]
+
+
+def test_an_open_entry_outlasts_any_number_of_log_records_and_finished_spans(tmp_path):
+    recorder = FlightRecorder(tmp_path, capacity=4)
+    trace = recorder.record("all_reduce")
+    for _ in range(100):
+        recorder.retire(recorder.record("poll"))
+        logger_for(recorder).info("still waiting")
+    assert [entry.name for entry in ring_in(tmp_path).entries if entry.is_open] == ["all_reduce"]
+    assert recorder.retire(trace)
+
+
+def test_spans_of_interleaved_tasks_each_retire_their_own_entry(tmp_path):
+    recorder = FlightRecorder(tmp_path)
+    first, second = recorder.span("request"), recorder.span("request")
+    first.__enter__(), second.__enter__(), first.__exit__()
+    assert [entry.is_open for entry in ring_in(tmp_path).entries] == [False, True]
 
 
 def test_long_text_is_cut_at_the_limit_and_marked(tmp_path):

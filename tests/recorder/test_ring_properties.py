@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import tempfile
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -27,6 +26,7 @@ class Modelled:
     name: str
     trace: tuple | None
     is_open: bool
+    is_loose: bool = False  # made by record(), not by a span
 
 
 class RingAgainstLists(RuleBasedStateMachine):
@@ -45,22 +45,23 @@ class RingAgainstLists(RuleBasedStateMachine):
         self.recorder = FlightRecorder(self.folder, capacity)
 
     def add(self, entry):
+        loose = [each for each in self.kept + self.ring if each.is_open and each.is_loose]
+        if entry.is_loose and len(loose) == self.capacity:
+            loose[0].is_open = False
+            self.kept = [each for each in self.kept if each.is_open]
         self.ring.append(entry)
         if len(self.ring) > self.capacity and (overtaken := self.ring.pop(0)).is_open:
             self.kept.append(overtaken)
         if len(self.kept) > KEPT:
-            [(name, times)] = Counter(each.name for each in self.kept).most_common(1)
-            self.kept.remove(
-                next(e for e in self.kept if e.name == name) if times > 1 else overtaken
-            )
+            self.kept.remove(next((each for each in self.kept if each.is_loose), overtaken))
 
-    @rule(target=traces, name=st.sampled_from("abcde"))
-    def record(self, name):
+    @rule(target=traces, name=st.sampled_from("abcde"), is_loose=st.booleans())
+    def record(self, name, is_loose):
         with mock.patch.object(layout, "KEPT_SLOTS", KEPT):
-            trace = self.recorder.record(name)
+            trace = self.recorder.record(name) if is_loose else self.recorder.span(name).__enter__()
         assert trace == (self.next_id, self.epoch)
         self.next_id += 1
-        self.add(Modelled(name, trace, is_open=True))
+        self.add(Modelled(name, trace, is_open=True, is_loose=is_loose))
         return trace
 
     @rule(times=st.integers(1, 7))

@@ -96,7 +96,7 @@ class Job:
 
 
 def read_job(run: Run, last: int) -> Job:
-    by_process: defaultdict[ProcessId, list[Ring]] = defaultdict(list)
+    by_process: defaultdict[tuple[ProcessId, int], list[Ring]] = defaultdict(list)
     unreadable, notes, unranked = [], [], 0
     for file in run.files:
         try:
@@ -112,7 +112,7 @@ def read_job(run: Run, last: int) -> Job:
         if ring.status["rank"] is None:
             unranked += 1
         else:
-            by_process[ring.process].append(ring)
+            by_process[ring.process, ring.status["rank"]].append(ring)
     if unranked:
         notes.append(f"{unranked} ring(s) are from processes that had not learnt their rank.")
     observer = processes.identify()
@@ -138,6 +138,7 @@ def _current_ranks(everyone: list[Process], notes: list[str]) -> tuple[list[Proc
     world_size = candidates[-1].world_size if candidates else 0
     if world_size is None:
         world_size = max(each.rank for each in candidates) + 1
+    candidates.sort(key=lambda each: each.world_size == world_size)  # stable; the last one wins
     latest = {each.rank: each for each in candidates if each.rank < max(world_size, 1)}
     earlier = {
         each.rank

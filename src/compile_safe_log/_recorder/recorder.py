@@ -6,6 +6,8 @@ import logging
 import operator
 import os
 import socket
+import sys
+import threading
 import time
 from typing import NamedTuple
 from zlib import crc32
@@ -25,6 +27,10 @@ _tracker = placement.tracker
 # Names made afresh each step, like f"step {i}", must not grow memory. Later ones go uncounted.
 _MAX_SITES = 10_000
 
+# In compiled code `record` runs after the graph, so a span has no TraceId to hold on to. It asks
+# the recorder to hold it, through the two methods that are deferred.
+_TRACED = "_traced_span"
+
 
 class TraceId(NamedTuple):
     """Names an entry. Ids start again after a reset, so an id alone would be ambiguous."""
@@ -40,14 +46,21 @@ class Span:
         self._recorder = recorder
         self._name = name
         self._fields = fields
+        self._trace: TraceId | None = None
 
     def __enter__(self) -> TraceId:
-        self._trace = self._recorder.record(self._name, **self._fields)
-        self._fields = {}  # they may be tensors
+        fields, self._fields = self._fields, {}  # they may be tensors
+        if _is_being_traced():
+            return self._recorder.record(self._name, **fields, _traced_span=True)
+        self._trace = self._recorder._open(self._name, fields, is_loose=False)
         return self._trace
 
     def __exit__(self, *exception: object) -> None:
-        self._recorder.retire(self._trace)
+        self._recorder.retire(self._trace or _TRACED)  # type: ignore[arg-type]
+
+
+def _is_being_traced() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 class _Site:
@@ -97,6 +110,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._state = "running"
         self._failure: str | None = None
         self._broken = False
+        self._traced_spans: dict[int, list[TraceId]] = {}  # by thread, innermost last
         self._identity = {
             "host": printable(socket.gethostname())[:100],
             "process": str(processes.identify()),
@@ -105,7 +119,17 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         }
 
     def record(self, name: str, /, **fields: object) -> TraceId:
-        """Open an entry. It stays open, however far the ring moves on, until it is retired."""
+        """Open an entry, which outlasts the ring's wrap until it is retired.
+
+        Entries that are never retired are overwritten, oldest first, when there is no more room.
+        """
+        if not fields.pop(_TRACED, False):
+            return self._open(name, fields, is_loose=True)
+        trace = self._open(name, fields, is_loose=False)
+        self._traced_spans.setdefault(threading.get_ident(), []).append(trace)
+        return trace
+
+    def _open(self, name: str, fields: dict[str, object], *, is_loose: bool) -> TraceId:
         name = str(name)
         text = describe_fields(fields).encode("utf-8", "backslashreplace") if fields else b""
         _tracker.refresh()
@@ -114,7 +138,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
             trace = TraceId(self._next_id, self._epoch)
             self._next_id += 1
             site = self._sites.get(name) or self._add_site(name, name, f"span {name}")
-            self._append(site, time.time(), trace.id, 0, text)
+            self._append(site, time.time(), trace.id, 0, text, is_loose)
         return trace
 
     def retire(
@@ -124,6 +148,9 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
 
         Takes a `TraceId`, an id and an epoch, or a bare id of the current epoch.
         """
+        if type(trace) is str and trace == _TRACED:
+            spans = self._traced_spans.get(threading.get_ident())
+            return self.retire(spans.pop()) if spans else False
         span_id, epoch = _split(trace, reset_epoch)
         assert self.lock is not None
         with self.lock:
@@ -169,12 +196,19 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         return site
 
     def _append(
-        self, site: _Site, when: float, span_id: int | None, level: int, text: bytes
+        self,
+        site: _Site,
+        when: float,
+        span_id: int | None,
+        level: int,
+        text: bytes,
+        is_loose: bool = False,
     ) -> None:
         site.count += site.step
         ring = self._ring if _tracker.placement is self._placement else self._usable_ring()
         if ring is not None:
-            ring.append(when, span_id, site.count, self._epoch, site.key, level, site.label + text)
+            text = site.label + text
+            ring.append(when, span_id, site.count, self._epoch, site.key, level, text, is_loose)
 
     def _usable_ring(self) -> RingWriter | None:
         """The ring, after a fork, a `close()` or a change of rank. None if it cannot be had."""

@@ -6,8 +6,7 @@ import errno
 import json
 import mmap
 import os
-from collections import Counter
-from typing import NamedTuple
+from collections import OrderedDict
 from zlib import crc32
 
 from compile_safe_log._ranks.folder import OwnFile
@@ -27,11 +26,6 @@ from compile_safe_log._recorder.layout import (
 )
 
 _NOT_ENDED = bytes(END.size)
-
-
-class _Open(NamedTuple):
-    offset: int
-    key: int
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -55,9 +49,11 @@ class RingWriter:
         self.file = file
         self._capacity = capacity
         self._sequence = self._activity = self._forgotten = 0
-        self._open: dict[int, _Open] = {}  # by span id
+        self._open: dict[int, int] = {}  # offsets, by span id
         self._open_at: dict[int, int] = {}  # span ids, by offset in the ring
         self._kept: dict[int, int] = {}  # span ids, by offset in the kept slots, oldest first
+        # Open entries that no `with` is bound to retire, oldest first. They may pile up.
+        self._loose: OrderedDict[int, None] = OrderedDict()
         self._create(status)
 
     def _create(self, status: dict[str, object]) -> None:
@@ -102,19 +98,24 @@ class RingWriter:
         key: int,
         level: int,
         text: bytes,
+        is_loose: bool = False,
     ) -> None:
         sequence = self._sequence
         self._sequence = sequence + 1
         offset = RING_AT + sequence % self._capacity * SLOT_SIZE
+        if is_loose and len(self._loose) >= self._capacity:
+            self._forget(next(iter(self._loose)))
         if offset in self._open_at:
-            self._keep(self._open_at.pop(offset))
+            self._keep(self._open_at[offset])
         flags = 0
         if len(text) > TEXT_LIMIT:
             text, flags = text[:TEXT_LIMIT], IS_CUT
         if span_id is not None:
             flags |= IS_SPAN
-            self._open[span_id] = _Open(offset, key)
+            self._open[span_id] = offset
             self._open_at[offset] = span_id
+            if is_loose:
+                self._loose[span_id] = None
         entry = ENTRY.pack(sequence, time, span_id or 0, count, epoch, key, level, flags, len(text))
         entry += text
         slot = _NOT_ENDED + CHECKSUM.pack(crc32(entry)) + entry
@@ -127,30 +128,36 @@ class RingWriter:
 
     def _keep(self, span_id: int) -> None:
         """Copy an open span out of the way of the ring."""
-        span = self._open.pop(span_id)
-        if len(self._kept) < layout.KEPT_SLOTS:
-            offsets = range(layout.KEPT_AT, RING_AT, SLOT_SIZE)
-            offset = next(each for each in offsets if each not in self._kept)
-        else:
-            # Entries that nobody retires pile up under one name. They give way to enclosing spans.
+        if len(self._kept) >= layout.KEPT_SLOTS:
+            loose = (each for each in self._kept.values() if each in self._loose)
+            self._forget(next(loose, span_id))
+        if (old := self._open.get(span_id)) is None:
+            return
+        offsets = range(layout.KEPT_AT, RING_AT, SLOT_SIZE)
+        new = next(each for each in offsets if each not in self._kept)
+        self._map[new : new + SLOT_SIZE] = self._map[old : old + SLOT_SIZE]
+        self._open_at.pop(old, None)
+        self._kept[new], self._open[span_id] = span_id, new
+
+    def _forget(self, span_id: int) -> None:
+        """Nothing can retire it after this, so no reader may go on seeing it as open."""
+        if (offset := self._release(span_id)) is not None:
+            self._map[offset : offset + SLOT_SIZE] = bytes(SLOT_SIZE)
             self._forgotten += 1
             COUNTER.pack_into(self._map, layout.FORGOTTEN_AT, self._forgotten)
-            keys = [self._open[each].key for each in self._kept.values()]
-            [(commonest, times)] = Counter([*keys, span.key]).most_common(1)
-            if times == 1:
-                return
-            offset = list(self._kept)[keys.index(commonest)]
-            del self._open[self._kept.pop(offset)]
-        self._map[offset : offset + SLOT_SIZE] = self._map[span.offset : span.offset + SLOT_SIZE]
-        self._kept[offset] = span_id
-        self._open[span_id] = span._replace(offset=offset)
+
+    def _release(self, span_id: int) -> int | None:
+        offset = self._open.pop(span_id, None)
+        if offset is not None:
+            (self._open_at if offset >= RING_AT else self._kept).pop(offset, None)
+            self._loose.pop(span_id, None)
+        return offset
 
     def retire(self, span_id: int, time: float) -> bool:
-        span = self._open.pop(span_id, None)
-        if span is None:
+        offset = self._release(span_id)
+        if offset is None:
             return False
-        (self._open_at if span.offset >= RING_AT else self._kept).pop(span.offset, None)
-        self._map[span.offset : span.offset + END.size] = END.pack(crc32(TIME.pack(time)), time)
+        self._map[offset : offset + END.size] = END.pack(crc32(TIME.pack(time)), time)
         self._note_activity()
         return True
 
@@ -159,6 +166,7 @@ class RingWriter:
         self._open.clear()
         self._open_at.clear()
         self._kept.clear()
+        self._loose.clear()
 
 
 def _put_status(buffer: bytearray | mmap.mmap, status: dict[str, object]) -> None:
