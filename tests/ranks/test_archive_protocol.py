@@ -119,7 +119,7 @@ class Launches(RuleBasedStateMachine):
             (archive, "processes", SimpleNamespace(is_running=self.is_running)),
             (folder, "os", stepped),
             (folder, "warn", self.warnings.append),
-            (folder, "launch", SimpleNamespace(find=lambda run_id: me().launch)),
+            (folder, "launch", SimpleNamespace(find=lambda directory, run_id: me().launch)),
             (folder, "placement", SimpleNamespace(current=lambda: Placement(me().rank, 0, 4))),
             (folder, "processes", SimpleNamespace(identify=lambda: me().id)),
             (folder, "lifetime", SimpleNamespace(listen=lambda listener: None)),

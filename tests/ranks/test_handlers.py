@@ -237,6 +237,23 @@ def test_a_launch_does_not_archive_the_program_that_started_it(tmp_path):
     assert folders_in(tmp_path / "logs") == []
 
 
+def test_programs_that_log_elsewhere_than_their_parent_are_launches_of_their_own(tmp_path):
+    RankFileHandler(tmp_path / "sweep")
+    for word in ("old", "new"):
+        python(tmp_path, script(tmp_path, LONE), word)
+    assert (logged(tmp_path / "logs/run_0"), logged(tmp_path / "logs")) == (
+        {0: ["old"]},
+        {0: ["new"]},
+    )
+
+
+def test_a_program_that_logs_beside_its_parent_joins_its_launch(tmp_path):
+    RankFileHandler(tmp_path / "logs")
+    RankFileHandler(tmp_path / "other")
+    python(tmp_path, script(tmp_path, LONE), "child")
+    assert [path.name[:10] for path in tmp_path.glob("logs/*.log")] == ["rank0.run0"] * 2
+
+
 def test_an_archived_handler_goes_on_writing_to_its_own_run(tmp_path):
     old = RankFileHandler(tmp_path, format="json", run_id="old")
     logger_with(old).info("one")

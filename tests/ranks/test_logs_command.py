@@ -114,6 +114,13 @@ def test_lines_in_no_known_format_are_shown_and_do_not_upset_the_order(folder, c
     assert (status, err.count("no known format")) == (0, 1)
 
 
+@pytest.mark.parametrize("token", ["0123456789ab", "from-node_7"])
+def test_files_are_read_whatever_their_token(folder, capsys, token):
+    for rank in range(4):
+        next(folder.glob(f"rank{rank}.*")).rename(folder / f"rank{rank}.run0.{token}.log")
+    assert short(command(capsys, "logs", folder)[1]) == MERGED
+
+
 def test_repeats_are_counted_for_each_rank(tmp_path, capsys):
     write(tmp_path, 0, [(0, "tick"), (0.1, "tick"), (0.2, "tick")])
     write(tmp_path, 1, [(0.3, "tick"), (0.4, "tick"), (100, "tick")])

@@ -1,5 +1,6 @@
 """The rank and the launch id, from the variables that each launcher sets."""
 
+import logging
 import os
 
 import pytest
@@ -34,6 +35,7 @@ def enter(variables):
         (f"{SRUN} RANK=42", (42, None, None)),
         (f"{SRUN} {OPEN_MPI}", (3, 0, 6)),
         ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 0, 1)),
+        ("SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_NTASKS=8", (3, 1, 8)),
         ("NODE_RANK=0 LOCAL_RANK=2 WORLD_SIZE=8", (2, 2, 8)),
         ("NODE_RANK=1 LOCAL_RANK=2 WORLD_SIZE=8", (None, 2, 8)),
         ("NODE_RANK=1 WORLD_SIZE=8", (None, 0, 8)),
@@ -49,6 +51,14 @@ def test_a_rank_that_is_set_later_is_noticed():
     assert placement.current().rank == 0
     os.environ.update(RANK="3", LOCAL_RANK="1", WORLD_SIZE="4")
     assert placement.current() == (3, 1, 4)
+
+
+def test_records_follow_variables_that_are_set_one_by_one():
+    seen = []
+    for variable, value in (("RANK", "3"), ("WORLD_SIZE", "4"), ("LOCAL_RANK", "1")):
+        os.environ[variable] = value
+        seen.append(placement.stamp(logging.makeLogRecord({})))
+    assert seen == [(3, None, None), (3, None, 4), (3, 1, 4)]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +80,7 @@ def test_the_process_group_settles_the_rank_for_good(variables, group, expected,
 def launch_of(variables):
     os.environ.pop(INHERITED_LAUNCH, None)
     enter(variables)
-    return launch.find()
+    return launch.find("logs")
 
 
 @pytest.mark.parametrize(
@@ -106,7 +116,7 @@ def test_a_child_keeps_its_parents_launch_although_it_knows_more():
     parent = launch_of("SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=1")
     enter("NODE_RANK=0 LOCAL_RANK=1 WORLD_SIZE=2")
     assert parent.kind == "local"
-    assert launch.find() == parent
+    assert launch.find("logs") == parent
 
 
 def test_deepspeed_on_one_node_is_known_by_its_launcher_process(tmp_path):

@@ -80,6 +80,11 @@ def test_an_unknown_number_lets_records_through():
     assert not ranks.parse_ranks("ranks", "none").includes(None, None, None)
 
 
+def test_a_later_node_of_lightning_is_not_taken_for_rank_0():
+    assert not ranks.parse_ranks("ranks", "0").includes(None, 0, 8)
+    assert ranks.parse_ranks("ranks", "0").includes(None, None, None)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [

@@ -1,6 +1,10 @@
 """Real launches. No record may be lost, doubled or in the wrong run."""
 
+import json
+import re
+
 from ranks.rank_jobs import (
+    command,
     finish,
     folders_in,
     free_port,
@@ -134,3 +138,43 @@ def test_processes_started_by_hand_agree_through_their_process_group(tmp_path):
         "rank0.run0",
         "rank1.run0",
     ]
+
+
+COMPILED = """
+    import json, torch
+    compile_safe_log.setup_logging(
+        "logs", format="json", console_ranks="1", file_ranks="0-1", flight_recorder=True
+    )
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def step(x, number):
+        y = x * 2
+        log.info(f"step {number} total {y.sum().item():.0f}")
+        log.error("too large: %d", y.max())
+        return y + 1
+
+    for number in range(3):
+        step(torch.full((2,), float(RANK)), number)
+    Path(f"graphs.{RANK}").write_text(json.dumps(graphs))
+"""
+
+
+def test_deferred_records_pass_the_filters_and_every_rank_compiles_the_same_graph(tmp_path, capsys):
+    console = python(tmp_path, *torchrun(3, script(tmp_path, COMPILED))).stderr
+
+    def lines(rank):
+        pairs = [(f"step {step} total {4 * rank}", f"too large: {2 * rank}") for step in range(3)]
+        return [line for pair in pairs for line in pair]
+
+    assert logged(tmp_path / "logs") == {0: lines(0), 1: lines(1)}
+    shown = [re.findall(rf"\[rank {rank}\] job job.py:\d+: (.*)", console) for rank in range(3)]
+    assert shown == [lines(0)[1::2], lines(1), lines(2)[1::2]]
+    report = json.loads(command(capsys, "diagnose", tmp_path / "logs", "--json", "--last=6")[1])
+    assert [entry["text"] for entry in report["ranks"][2]["entries"]] == lines(2)
+    graphs = [json.loads((tmp_path / f"graphs.{rank}").read_text()) for rank in range(3)]
+    assert len(graphs[0]) == 1 and graphs[0] == graphs[1] == graphs[2]

@@ -16,7 +16,13 @@ from typing import NamedTuple
 
 from compile_safe_log._ranks import processes
 from compile_safe_log._ranks.launch import Launch
-from compile_safe_log._ranks.names import FileName, archive_name, archived_run, files_in, new_token
+from compile_safe_log._ranks.names import (
+    FileName,
+    archive_name,
+    archived_run,
+    new_token,
+    own_files_in,
+)
 from compile_safe_log._ranks.processes import ProcessId
 
 _LAUNCHES = ".launches"
@@ -70,7 +76,7 @@ def _has_files(directory: str, first_run: int) -> bool:
         if (run := archived_run(name)) is not None and run >= first_run:
             with contextlib.suppress(OSError):
                 names += os.listdir(join(directory, name))
-    return any(file.run >= first_run for file in files_in(names))
+    return any(file.run >= first_run for file in own_files_in(names))
 
 
 def _publish(directory: str, run: int, holder: bytes) -> bool:
@@ -112,7 +118,7 @@ def archive_earlier(directory: str, run: int, launch: Launch, observer: ProcessI
         return
     # Files are listed before members, so the writer of each listed file has enrolled.
     earlier: defaultdict[int, list[FileName]] = defaultdict(list)
-    for file in files_in(os.listdir(directory)):
+    for file in own_files_in(os.listdir(directory)):
         if file.run < run:
             earlier[file.run].append(file)
     failure = None

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from compile_safe_log._ranks.placement import stamp
+from compile_safe_log._ranks.placement import current, stamp
 from compile_safe_log._settings.ranks import (
     RankList,
     RanksLike,
@@ -32,6 +32,7 @@ class RankFilter(logging.Filter):
         super().__init__()
         self._ranks = parse_ranks("ranks", ranks)
         self._all_errors = parse_switch("errors_from_all_ranks", str(errors_from_all_ranks))
+        current()  # a variable may have changed since the last record
 
     def filter(self, record: logging.LogRecord) -> bool:
         listed = self._ranks.includes(*stamp(record))

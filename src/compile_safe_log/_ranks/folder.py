@@ -52,7 +52,7 @@ class Folder:
 
     def __init__(self, directory: str, run_id: str | None) -> None:
         self.directory = directory
-        self._launch = launch.find(run_id)
+        self._launch = launch.find(directory, run_id)
         process = processes.identify()
         try:
             self.run, won = archive.claim(directory, self._launch)

@@ -22,6 +22,7 @@ from compile_safe_log._terminal import warn
 _STORE_KEY = "compile_safe_log/launch"
 _STORE_TIMEOUT = datetime.timedelta(seconds=30)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_MOST_FOLDERS = 32  # remembered in the environment, whose size is limited
 _NODE_LAUNCHERS = ("deepspeed.launcher.launch", "hydra_pmi_proxy")
 
 # A child that sees other values here than its parent did was started by a new launcher.
@@ -51,12 +52,48 @@ class Launch(NamedTuple):
 UNKNOWN = Launch("unknown", "unknown")
 
 
-def find(run_id: str | None = None) -> Launch:
+class _Legacy(NamedTuple):
+    """What a process leaves in its environment, for its children and for its own later calls."""
+
+    launch: Launch
+    context: str
+    pid: int
+    folders: list[str]
+
+
+def find(directory: str, run_id: str | None = None) -> Launch:
     """This process's launch. Child processes, and later calls, inherit the answer."""
     context = processes.digest(repr([os.environ.get(name) for name in _CONTEXT]))
-    inherited, inherited_context = _inherited()
-    if inherited and inherited_context == context and run_id is None:
-        return inherited
+    folder = processes.digest(os.path.realpath(directory))
+    legacy = _inherited(folder)
+    if legacy and legacy.context == context and run_id is None:
+        launch = legacy.launch
+    else:
+        launch = _work_out(run_id, legacy.launch if legacy else None)
+        if legacy and legacy.context != context and legacy.launch.id != launch.id:
+            launch = launch._replace(parent_id=legacy.launch.id)
+    others = [each for each in (legacy.folders if legacy else ()) if each != folder]
+    legacy = _Legacy(launch, context, os.getpid(), [*others[-_MOST_FOLDERS:], folder])
+    os.environ[settings.INHERITED_LAUNCH] = json.dumps(legacy)
+    return launch
+
+
+def _inherited(folder: str) -> _Legacy | None:
+    try:
+        launch, *rest = json.loads(os.environ[settings.INHERITED_LAUNCH])
+        legacy = _Legacy(Launch(*launch), *rest)
+    except (KeyError, TypeError, ValueError):
+        return None
+    # The trials of a sweep, which log elsewhere than their driver, are launches of their own.
+    is_related = (
+        folder in legacy.folders
+        or legacy.pid in (os.getpid(), launchers.multiprocessing_parent())
+        or launchers.from_environment() not in (None, launchers.ALONE)
+    )
+    return legacy if is_related else None
+
+
+def _work_out(run_id: str | None, inherited: Launch | None) -> Launch:
     world_size = placement.current().world_size or 1
     run_id = run_id or settings.resolve_one("run_id")
     shared_id = (
@@ -66,21 +103,7 @@ def find(run_id: str | None = None) -> Launch:
         or _from_slurm(world_size)
         or _from_node_launcher(world_size)
     )
-    launch = (
-        Launch(shared_id, "shared") if shared_id else inherited or _without_launcher(world_size)
-    )
-    if inherited and inherited_context != context and inherited.id != launch.id:
-        launch = launch._replace(parent_id=inherited.id)
-    os.environ[settings.INHERITED_LAUNCH] = json.dumps([context, *launch])
-    return launch
-
-
-def _inherited() -> tuple[Launch | None, str]:
-    try:
-        context, *fields = json.loads(os.environ[settings.INHERITED_LAUNCH])
-        return Launch(*fields), context
-    except (KeyError, TypeError, ValueError):
-        return None, ""
+    return Launch(shared_id, "shared") if shared_id else inherited or _without_launcher(world_size)
 
 
 def _from_torchrun() -> str | None:

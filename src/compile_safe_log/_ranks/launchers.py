@@ -48,6 +48,8 @@ def _claims() -> Iterator[Placement]:
     # sbatch sets SLURM_PROCID too, and a step of one task is only a way to get a machine.
     if (number("SLURM_STEP_NUM_TASKS") or 0) > 1:
         yield Placement(*map(number, ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")))
+    elif number("SLURM_PROCID"):  # only a step has tasks after the first
+        yield Placement(*map(number, ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS")))
     if node:
         yield Placement(None, 0, number("WORLD_SIZE"))  # Lightning, before it starts its children
 

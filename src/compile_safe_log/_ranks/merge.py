@@ -21,9 +21,9 @@ _LINE_BYTES, _COPY_BYTES = 1500, 100  # roughly what Python needs for each, besi
 
 
 def open_logs(files: list[StoredFile], note: Callable[[str], None]) -> list[LogReader]:
-    by_process: dict[str, list[StoredFile]] = {}
+    by_process: dict[tuple[int | None, str], list[StoredFile]] = {}
     for file in sorted(files, key=lambda file: file.name.part):
-        by_process.setdefault(file.name.token, []).append(file)
+        by_process.setdefault((file.name.rank, file.name.token), []).append(file)
     chunk_size = max(4096, min(65536, _READ_BUDGET // max(1, len(by_process))))
     return [LogReader(parts, chunk_size, note) for parts in by_process.values()]
 

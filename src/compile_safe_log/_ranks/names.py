@@ -10,8 +10,9 @@ Suffix = Literal["log", "ring"]
 
 _NUMBER = "0|[1-9][0-9]{0,8}"
 _FILE = re.compile(
-    rf"rank(X|{_NUMBER})\.run({_NUMBER})\.([0-9a-f]{{12}})(?:\.([1-9][0-9]{{0,8}}))?\.(log|ring)"
+    rf"rank(X|{_NUMBER})\.run({_NUMBER})\.([\w-]+)(?:\.([1-9][0-9]{{0,8}}))?\.(log|ring)", re.ASCII
 )
+_OWN_TOKEN = re.compile("[0-9a-f]{12}")
 _ARCHIVE = re.compile(rf"run_({_NUMBER})")
 
 
@@ -52,4 +53,10 @@ def archived_run(name: str) -> int | None:
 
 
 def files_in(names: list[str]) -> list[FileName]:
+    """The files to read, whatever their token."""
     return [parsed for name in names if (parsed := FileName.parse(name))]
+
+
+def own_files_in(names: list[str]) -> list[FileName]:
+    """The files that the package has named, and so may move."""
+    return [file for file in files_in(names) if _OWN_TOKEN.fullmatch(file.token)]

@@ -42,17 +42,30 @@ class _Tracker:
     def refresh(self) -> Stamp:
         # The last group still holds after destroy_process_group().
         group = self._group = process_group() or self._group
-        clues = group or (_environment.get(_RANK), _environment.get(_LOCAL_RANK), current_process())
+        # Launchers set their variables one by one, and a record may come in between.
+        clues = group or (
+            _environment.get(_RANK),
+            _environment.get(_LOCAL_RANK),
+            len(_environment),
+            current_process(),
+        )
         if clues != self._clues:
-            self.placement = self._look_up(group)
-            self._stamp = self.placement[:]
+            self.look_again()
             self._clues = clues
         return self._stamp
+
+    def look_again(self) -> None:
+        now = self._look_up(self._group)
+        if now != self.placement:  # handlers notice a change by identity
+            self.placement, self._stamp = now, now[:]
 
     def _look_up(self, group: tuple[int, int] | None) -> Placement:
         launched = launchers.from_environment()
         spawned = launchers.spawn_arguments()
         index = spawned[1] if spawned else None
+        is_forked_worker = index is None and self._pid != os.getpid()
+        if is_forked_worker and group is not None and self.placement[::2] == group:
+            return self.placement  # it has lost sight of its parent's index
         if group is not None:
             grouped = Placement(group[0], None, group[1])
             if launched and launched.agrees_with(grouped):
@@ -65,7 +78,7 @@ class _Tracker:
             return launched
         if index is not None:
             return Placement(index, index, None)  # right on one node; the group will settle it
-        if self._pid != os.getpid():
+        if is_forked_worker:
             return self.placement  # a forked worker belongs to its parent's rank
         return Placement(None, None, None) if launchers.multiprocessing_parent() else ALONE
 
@@ -74,7 +87,9 @@ tracker = _Tracker()
 
 
 def current() -> Placement:
+    """For set-up, which can afford to look at every variable."""
     tracker.refresh()
+    tracker.look_again()
     return tracker.placement
 
 

@@ -30,12 +30,17 @@ class StoredFile:
         try:
             return open(self.path, "rb")
         except FileNotFoundError:
-            for home in (self._directory, join(self._directory, archive_name(self.name.run))):
-                for name in _list(home):
-                    if name[1:] == self.name[1:]:
-                        self.path = join(home, str(name))
-                        return open(self.path, "rb")
-            raise
+            homes = self._directory, join(self._directory, archive_name(self.name.run))
+            found = {
+                name: join(home, str(name))
+                for home in homes
+                for name in _list(home)
+                if name[1:] == self.name[1:]  # all but the rank
+            }
+            if self.name not in found and len(found) != 1:
+                raise
+            self.path = found.get(self.name) or found.popitem()[1]
+            return open(self.path, "rb")
 
 
 class Run(NamedTuple):
@@ -78,7 +83,7 @@ def find_run(directory: str, number: int | None, suffix: Suffix) -> Run:
         known = describe_numbers(sorted(live | archived)) or "none"
         raise SettingError(f"{directory!r} has no run {number}. Its runs are: {known}.")
     files = {
-        name[1:]: StoredFile(home, name)
+        name: StoredFile(home, name)
         for home, listing in listings
         for name in listing
         if name.run == number and name.suffix == suffix

@@ -53,9 +53,13 @@ class RankList:
         if self.everyone:
             return True
         for ranks in self.global_ranks:
-            if rank is None or rank in ranks:
-                return True
-            if ranks.start < 0 and (world_size is None or rank - world_size in ranks):
+            if rank is None:
+                # Only Lightning's later nodes know just the local rank, and their rank is above it.
+                if local_rank is None or ranks.start < 0 or ranks[-1] > local_rank:
+                    return True
+            elif rank in ranks or (
+                ranks.start < 0 and (world_size is None or rank - world_size in ranks)
+            ):
                 return True
         return any(local_rank is None or local_rank in ranks for ranks in self.local_ranks)
 
