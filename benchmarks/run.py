@@ -3,6 +3,7 @@
 python benchmarks/run.py            everything
 python benchmarks/run.py --quick    the small MLPs, one model and some of the growth series
 python benchmarks/run.py --smoke    counts only, for CI; needs no C++ compiler
+python benchmarks/run.py --workloads gpt2-small
 python benchmarks/run.py --workloads 'mlp-*-small' --contenders defer,by-hand --cold defer
 """
 
@@ -41,7 +42,7 @@ FORMS = {
     "full": Form(
         "*",
         21,
-        {"mlp-tensor-small": "*", "mlp-*-small": "deleted,defer", "growth-*": "deleted,defer"},
+        {"mlp-tensor-small": "*", "*-small": "deleted,defer", "growth-*": "deleted,defer"},
     ),
     "quick": Form(
         "mlp-*-small,bart-small,growth-10,growth-100",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import types
 from collections.abc import Callable
 
 import torch
@@ -10,19 +11,27 @@ import compile_safe_log
 
 # Forms of a workload's source.
 UNCHANGED, DELETED, BY_HAND, CUSTOM_OP = "unchanged", "deleted", "by-hand", "custom-op"
+REORDERABLE = "reorderable"
 
 
-def _logger_methods():
+def _methods(owner) -> dict[str, Callable]:
     names = ("debug", "info", "warning", "error", "warning_once")  # transformers adds the last
-    return [getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)]
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
 
 
 def _ignore():
-    torch._dynamo.config.ignore_logger_methods.update(_logger_methods())
+    torch._dynamo.config.ignore_logger_methods.update(_methods(logging.Logger).values())
 
 
-def _reorder():
-    torch._dynamo.config.reorderable_logging_functions.update(_logger_methods())
+def reorderable(logger: logging.Logger) -> types.SimpleNamespace:
+    """A stand-in for a logger. PyTorch reorders plain functions only, never a logger's methods."""
+
+    def as_function(method):
+        return torch.compiler.disable(lambda *arguments: method(*arguments))
+
+    functions = {name: as_function(method) for name, method in _methods(logger).items()}
+    torch._dynamo.config.reorderable_logging_functions.update(functions.values())
+    return types.SimpleNamespace(**functions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +50,7 @@ CONTENDERS = {
     "by-hand": Contender("a limit: the values returned from the graph, then logged", BY_HAND),
     "plain": Contender("torch.compile as it comes"),
     "ignore": Contender("PyTorch's ignore_logger_methods", prepare=_ignore),
-    "reorder": Contender("PyTorch's reorderable_logging_functions", prepare=_reorder),
+    "reorder": Contender("PyTorch's reorderable_logging_functions, around the logger", REORDERABLE),
     "custom-op": Contender("a hand-written custom op that logs (MLP only)", CUSTOM_OP),
     "drop": Contender("this package", prepare=lambda: compile_safe_log.install("drop")),
     "defer": Contender("this package", prepare=lambda: compile_safe_log.install("defer")),

@@ -99,11 +99,10 @@ class Race:
         return self._entries
 
     def _compile_untimed(self, contenders: list[str]) -> None:
-        # Plain shares no graph with the unbroken contenders, so it compiles beside them. Reorder
-        # waits for its kernels.
+        # Plain shares no graph with the unbroken contenders, so it compiles beside them.
         if "plain" in contenders:
             self._launch("plain", is_cold=False)
-        for name in sorted(contenders, key=lambda name: name in ("plain", "reorder")):
+        for name in sorted(contenders, key=lambda name: name == "plain"):
             if name != "plain":
                 self._launch(name, is_cold=False)
             self._await(name, is_cold=False)

@@ -61,18 +61,19 @@ def _comparisons(results: dict) -> Iterator[tuple]:
 
 
 def _growth(workloads: dict) -> Iterator[tuple]:
-    """Linear growth keeps the time per call from rising; fixed costs make it fall."""
-    series = [(name, workload) for name, workload in workloads.items() if workload["calls"]]
+    """Growth is linear if what each call adds to `deleted` does not rise with their number."""
+    # What a single call adds is lost in the noise.
+    series = [(name, w) for name, w in workloads.items() if (w["calls"] or 0) > 1]
     for (small_name, small), (large_name, large) in itertools.pairwise(series):
         if small["compile_mode"] != large["compile_mode"]:
             continue
         for label, measure in (("step", "step_seconds"), ("cold compile", "cold_compile_seconds")):
-            per_call = [
-                [
-                    seconds / w["calls"]
-                    for seconds in w["contenders"].get("defer", {}).get(measure, [])
-                ]
-                for w in (large, small)
-            ]
-            target = f"{label} per call, as calls grow: defer"
-            yield target, f"{large_name} / {small_name}", _LINEAR, ratio(*per_call)
+            found = ratio(_added_per_call(large, measure), _added_per_call(small, measure))
+            target = f"{label}: what a deferred call adds, as calls grow"
+            yield target, f"{large_name} / {small_name}", _LINEAR, found
+
+
+def _added_per_call(workload: dict, measure: str) -> list[float]:
+    entries = workload["contenders"]
+    samples = (entries.get(name, {}).get(measure, []) for name in ("defer", "deleted"))
+    return [(a - b) / workload["calls"] for a, b in zip(*samples, strict=False) if a > b]

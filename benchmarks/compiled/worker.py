@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import logging
+import multiprocessing.connection
 import os
 import time
 import traceback
@@ -139,8 +140,10 @@ def serve(connection, output: Path) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     trial = Trial()
+    # A fork holds the coordinator's end of the pipe too, so the pipe never tells of its death.
+    coordinator = multiprocessing.parent_process().sentinel
     with contextlib.suppress(EOFError):
-        while True:
+        while coordinator not in multiprocessing.connection.wait([connection, coordinator]):
             method, arguments = connection.recv()
             try:
                 connection.send((None, getattr(trial, method)(*arguments)))

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from compiled import mlp, models
-from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, UNCHANGED
+from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, REORDERABLE, UNCHANGED, reorderable
 from compiled.source_edits import remove_log_lines
 
 
@@ -18,7 +18,7 @@ class Workload:
     description: str
     build: Callable[[str, Path], tuple[torch.nn.Module, Callable]]
     """Given a form of the source and a scratch folder: the model, and `step(compiled_model)`."""
-    forms: tuple[str, ...] = (UNCHANGED, DELETED, BY_HAND, CUSTOM_OP)
+    forms: tuple[str, ...] = (UNCHANGED, DELETED, BY_HAND, REORDERABLE, CUSTOM_OP)
     modules: tuple[str, ...] = ()
     is_enabled: bool = True
     """Whether its log lines are at a level that is shown."""
@@ -27,15 +27,20 @@ class Workload:
 
 
 def _build_mlp(write, width, batch, form, folder):
-    module = mlp.load(write(form), folder)
+    module = mlp.load(write(UNCHANGED if form == REORDERABLE else form), folder)
+    if form == REORDERABLE:
+        module.log = reorderable(module.log)
     model = module.MLP(width).requires_grad_(False)
     return model, functools.partial(module.step, x=torch.randn(batch, width))
 
 
 def _build_model(builder, batch, logs_in, form, _):
-    if form == UNCHANGED:
+    module = importlib.import_module(logs_in)
+    if form == REORDERABLE:
+        module.logger = reorderable(module.logger)
+    if form in (UNCHANGED, REORDERABLE):
         return builder(batch)
-    log_pending = remove_log_lines(importlib.import_module(logs_in), by_hand=form == BY_HAND)
+    log_pending = remove_log_lines(module, by_hand=form == BY_HAND)
     model, step = builder(batch)
 
     def step_then_log(compiled):
@@ -75,7 +80,7 @@ def _workloads():
             workload = Workload(
                 f"width {models.WIDTH}, batch {batch}. {builder.__doc__}",
                 functools.partial(_build_model, builder, batch, modules[-1]),
-                (UNCHANGED, DELETED, BY_HAND),
+                (UNCHANGED, DELETED, BY_HAND, REORDERABLE),
                 modules,
             )
             yield f"{builder.__name__}-{size}", workload
