@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+pytest.register_assert_rewrite("compile_support")
+
 # Set before torch is imported, here and in the processes that tests start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

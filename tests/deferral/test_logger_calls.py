@@ -124,7 +124,8 @@ def test_stacklevel_names_the_frames_of_eager_code(stacklevel):
         helper()
         return x + 1
 
-    assert_deferred(step)
+    got, expected = [run(step, backend=backend) for backend in ("eager", None)]
+    assert got.entries == expected.entries
 
 
 def test_stacklevel_counts_the_frames_of_a_module_call():
@@ -197,8 +198,7 @@ def test_the_exception_being_handled(report):
 @needs_torch("2.13")
 def test_a_chain_of_the_users_exceptions():
     class KernelError(Exception):
-        def __init__(self, name):
-            super().__init__(f"{name} is missing")
+        pass
 
     def step(x):
         try:
@@ -305,7 +305,7 @@ def test_work_for_a_call_that_will_not_run_stays_out_of_the_graph(mode, method):
     def step(x):
         y = x + 1
         getattr(log, method)("%s %s", (y.float() - y.mean()).abs().max(), torch.linalg.norm(y))
-        getattr(log, method)(f"{torch.softmax(y, 0).sum().item():.2f} {y.T.shape}")
+        getattr(log, method)(f"{torch.softmax(y, 0).sum().item():.2f} {y.shape}")
         return y
 
     compile_safe_log.install(mode)

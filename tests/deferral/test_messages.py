@@ -41,7 +41,7 @@ MESSAGES = [
     '" ".join(["sum", str(x.sum().item())]).upper().center(30, "-")',
     'json.dumps({"loss": x.mean().item(), "all": x.tolist(), "n": 3}, sort_keys=True)',
     'pprint.pformat({"x": x.tolist()})',
-    "(float(x.sum()), int(x.max()), bool(x.min() > 0), x.detach().cpu().numpy())",
+    "(float(x.sum()), int(x.max()), bool(x.min() > 0), (x + 1).detach().cpu().numpy())",
     "x.cpu().numpy().round(1).tolist()",
     "(round(100 * x.mean().item(), 1), -x[0].item() / x[1].item(), 2 ** x[1].item() - 1)",
     "(math.exp(x.mean().item()), math.sqrt(x.abs().sum()), abs(x.min().item()))",
@@ -169,7 +169,8 @@ def test_sizes_are_not_specialised(message):
     [
         ["v = x.sum().item()", "log.info(v)", "return x * 2 if v > 6 else x"],
         ["v = x.sum().item()", "log.info(v)", "return x * v"],
-        ["v = f'{x.sum().item()}'", "log.info(v)", "return x + 1, v"],
+        ["v = f'{x}'", "log.info(v)", "return x + 1, v"],
+        ["v = x.numpy()", "x.mul_(2)", "log.info('%s', v)", "return x + 1"],
         ["v = x.tolist()", "v.append(1)", "log.info(v)", "return x + 1"],
         ["v = x.tolist()", "w = v", "v += [1]", "log.info(w)", "return x + 1"],
         ["v = x.tolist()", "v[0] = 7", "log.info(v)", "return x + 1"],

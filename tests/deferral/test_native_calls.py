@@ -303,6 +303,16 @@ def test_records_before_a_raise_in_the_frame():
     assert_faithful(step)
 
 
+@pytest.mark.parametrize("settings", [{"mode": "drop,info=native"}, {"exclude_methods": "info"}])
+def test_the_insides_of_a_native_call_are_not_dropped(settings):
+    def step(x):
+        log.info("%s", x + 1)
+        return x * 2
+
+    compile_safe_log.install(disable_logs=True, **settings)
+    assert_faithful(step)
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_order_across_breaks_in_callees(nested):
     if nested and not hasattr(torch._dynamo.config, "nested_graph_breaks"):

@@ -271,7 +271,7 @@ def scanning(x):
 
 @pytest.mark.parametrize("step", [looping, pytest.param(scanning, marks=needs_torch("2.9"))])
 def test_loops_are_refused_with_a_reason_and_can_be_dropped(step):
-    with journal() as seen, pytest.raises(Exception, match="while_loop|scan") as caught:
+    with journal() as seen, pytest.raises(Exception, match=r"while_loop|scan") as caught:
         torch.compile(step, backend="eager", fullgraph=True)(torch.ones(3))
     assert seen.messages == []
     reasons = f"{caught.value} {caught.value.__cause__} {caught.value.__context__}"

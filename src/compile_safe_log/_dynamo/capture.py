@@ -22,6 +22,7 @@ from compile_safe_log._dynamo.expressions import (
     literal,
     mapping,
     sequence,
+    try_out,
 )
 from compile_safe_log._dynamo.mutations import is_changed, reach_from
 from compile_safe_log._dynamo.peek import is_a, is_unread, items_of, real_value, settled
@@ -85,6 +86,8 @@ class Capture:
 
     def _capture(self, variable: Any) -> Value:
         if is_a(variable, HostValue):
+            if any(fake._version != version for fake, version in variable.step.views):
+                variable.realize()
             step: Value = variable.step
             return step
         if is_a(variable, MethodReference):
@@ -110,7 +113,12 @@ class Capture:
         if is_a(variable, variables.StringFormatVariable):
             kwargs = {name: self(item) for name, item in variable.sym_kwargs.items()}
             template = attribute(literal(variable.format_string), "format")
-            return call(template, [*map(self, variable.sym_args)], kwargs)
+            text = call(template, [*map(self, variable.sym_args)], kwargs)
+            try:
+                try_out(text)
+            except Exception:
+                return Value(refusal=refusals.cannot_format())
+            return text
         return self._object(variable)
 
     def _object(self, variable: Any) -> Value:

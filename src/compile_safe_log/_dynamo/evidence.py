@@ -5,8 +5,6 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from torch._dynamo.utils import ExactWeakKeyDictionary
-
 from compile_safe_log._dynamo.call_stack import site_of, translators
 from compile_safe_log._dynamo.expressions import UNKNOWN
 from compile_safe_log._dynamo.flow import Flow, Use
@@ -19,8 +17,6 @@ from compile_safe_log._policy.callees import mentions_logging
 # Each wrong guess traces the frame again, so guess less as they add up. Dynamo gives up at 100.
 _RESTARTS_BEFORE_CAUTION = 8
 _RESTARTS_BEFORE_GIVING_UP = 40
-
-_flows = ExactWeakKeyDictionary()
 
 
 class Evidence(enum.IntEnum):
@@ -37,13 +33,13 @@ def may_speculate(trace: Trace, tx: Any, *, is_common: bool = False) -> bool:
     return not trace.memory.denied or site_of(tx) not in trace.memory.denied
 
 
-def evidence_of_logging(tx: Any) -> Evidence:
+def evidence_of_logging(trace: Trace, tx: Any) -> Evidence:
     for frame in translators(tx):
         if any(map(_is_log_callable, frame.stack)):
             return Evidence.STRONG
-        if frame.f_code not in _flows:
-            _flows[frame.f_code] = Flow(frame.instructions)
-        uses = _flows[frame.f_code].uses((frame.instruction_pointer or 0) - 1)
+        if frame.f_code not in trace.flows:
+            trace.flows[frame.f_code] = Flow(frame.instructions)
+        uses = trace.flows[frame.f_code].uses((frame.instruction_pointer or 0) - 1)
         if Use.OTHER in uses:
             break
         if Use.LOGGED in uses:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from compile_safe_log._policy.refusals import Refusal
+from compile_safe_log._replay import helpers
 from compile_safe_log._replay.program import Path, write_plan
 
 UNKNOWN: Final[Any] = object()
@@ -75,12 +76,16 @@ class Step(Slot):
     has_fixed_length: bool = False  # a list as long as its example, on every step
     outer_frames: int = 0
     handling: Value | None = None  # the exception in whose `except` block it runs
+    context: Value | None = None  # the context manager that it runs under
     is_in_try: bool = False
+    # CPU tensors whose memory it shares, as `numpy()` does, each with its version at the time.
+    views: Sequence[tuple[Any, int]] = ()
     conditions: list[tuple[Input, bool]] = field(default_factory=list)
 
     def slots(self) -> Iterator[Slot]:
         yield from super().slots()
-        yield from Value([self.handling or "", *(test for test, _ in self.conditions)]).slots()
+        tests = (test for test, _ in self.conditions)
+        yield from Value([self.handling or "", self.context or "", *tests]).slots()
 
 
 def is_literal(value: object) -> bool:
@@ -122,6 +127,25 @@ def attribute(owner: Value, name: str) -> Value:
     return call("k.builtins.getattr", [owner, literal(name)], {})
 
 
+def try_out(value: Value) -> Any:
+    """Compute a value from the examples of its inputs. UNKNOWN if one of them has none."""
+    slots: list[Slot] = list(value.slots())
+    examples = [_example_of(slot) for slot in slots]
+    if value.refusal is not None or any(example is UNKNOWN for example in examples):
+        return UNKNOWN
+    index = {slot: position for position, slot in enumerate(slots)}
+    return eval(value.source(index.__getitem__), {"k": helpers, "v": examples})
+
+
+def _example_of(slot: Slot) -> Any:
+    """Never an object of the user's, whose methods must not run at compile time."""
+    if isinstance(slot, Input) and slot.example is UNKNOWN:
+        kind = slot.real if isinstance(slot.real, type) else type(slot.real)
+        is_inert = kind.__module__ in ("builtins", "torch") and slot.origin is None
+        return slot.real if is_inert and not callable(slot.real) else UNKNOWN
+    return slot.example
+
+
 def upstream(roots: Iterable[Slot]) -> set[Slot]:
     """The slots given, and all that they are computed from."""
     found: set[Slot] = set()
@@ -153,6 +177,8 @@ def plan_for(steps: Sequence[Step], inputs: Sequence[Input]) -> str:
 
 def _statement(step: Step, index: Mapping[Slot, int]) -> str:
     lines = [(f"v[{index[step]}] = " if step in index else "") + step.source(index.__getitem__)]
+    if step.context is not None:
+        lines = [f"with {step.context.source(index.__getitem__)}: {lines[0]}"]
     if step.is_in_try:
         scope, line = step.path[-1]
         report = f" k.escaped({scope.filename!r}, {line})"

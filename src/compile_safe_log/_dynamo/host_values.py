@@ -12,12 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo import variables
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.exc import Unsupported
 
+from compile_safe_log import _decisions
 from compile_safe_log._dynamo import expressions
 from compile_safe_log._dynamo.call_stack import may_catch, path_of, site_of
 from compile_safe_log._dynamo.capture import Capture
 from compile_safe_log._dynamo.evidence import Evidence, evidence_of_logging, may_speculate
-from compile_safe_log._dynamo.expressions import UNKNOWN, Input, Slot, Step, Value
+from compile_safe_log._dynamo.expressions import UNKNOWN, Step, Value
 from compile_safe_log._dynamo.peek import (
     is_a,
     is_tensor,
@@ -32,7 +35,6 @@ from compile_safe_log._dynamo.speculative import HostValue, MethodReference
 from compile_safe_log._dynamo.trace import Trace
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.callees import is_binder
-from compile_safe_log._replay import helpers
 
 
 class Kind(enum.Enum):
@@ -77,16 +79,19 @@ def is_host_method(trace: Trace, tx: Any, receiver: Any, name: str) -> bool:
     else:
         names = _PURE_METHODS if is_unread(receiver) else _TEXT_METHODS
         is_candidate = name in names and type(real_value(receiver)) is str
-    return is_candidate and evidence_of_logging(tx) > Evidence.NONE
+    return is_candidate and evidence_of_logging(trace, tx) > Evidence.NONE
 
 
 def call_on_host(
     trace: Trace, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
-) -> HostValue | None:
+) -> Any:
     """The result of a call, if it can be put off. May replace an iterator in `args` by a list."""
     if is_a(function, MethodReference):
         return _method(trace, tx, function, args, kwargs)
     real = real_value(function)
+    if real is dict and not args and any(is_a(item, HostValue) for item in kwargs.values()):
+        function.realize()
+        return _dictionary(tx, kwargs)
     if id(real) not in _FUNCTIONS or not args:
         return None
     source, kind = _FUNCTIONS[id(real)]
@@ -116,6 +121,9 @@ def put_off(
     is_safe: bool = False,
 ) -> HostValue | None:
     """`is_safe` says that what works on one tensor or number works on all of its type and shape."""
+    if trace.memory.breaks and (native := trace.memory.breaks.get(site_of(tx))):
+        _decisions.publish(native)
+        raise Unsupported(f"Text for a log call that is left to PyTorch: {native.why}")
     operands = [settled(operand) for operand in (*args, *kwargs.values())]
     evidence = Evidence.STRONG
     is_common = False
@@ -127,7 +135,7 @@ def put_off(
                 return None
         elif not any(map(_is_opaque, operands)):
             return None
-        evidence = evidence_of_logging(tx)
+        evidence = evidence_of_logging(trace, tx)
     if evidence < (Evidence.STRONG if is_common else Evidence.WEAK):
         return None
     if not may_speculate(trace, tx, is_common=is_common):
@@ -136,7 +144,7 @@ def put_off(
     capture = Capture(trace, tx, may_be_kept=kind is Kind.DERIVED)
     value = build([*map(capture, args)], {name: capture(item) for name, item in kwargs.items()})
     try:
-        example = _try_out(value)
+        example = expressions.try_out(value)
     except ArithmeticError:  # the fault of the example's values
         example = 1.0
     except Exception:  # so eager code raises here too, and Dynamo knows how to
@@ -145,6 +153,8 @@ def put_off(
     if not (is_safe and example is not UNKNOWN) and may_catch(tx) and not _is_exception(value):
         step.refusal = step.refusal or refusals.may_be_caught("computing an argument can raise")
     step.example = "" if example is UNKNOWN and kind is Kind.TEXT else example
+    if step.example is UNKNOWN or getattr(step.example, "base", None) is not None:
+        step.views = [view for slot in value.slots() for view in getattr(slot, "views", ())]
     # Reading a DTensor may be a collective, which every rank must make whether it logs or not.
     step.must_run = step.refusal is None and "k.dtensor(" in value.source(lambda _: 0)
     if evidence is Evidence.WEAK:
@@ -198,28 +208,24 @@ def _method(
 
     is_safe = name in _TENSOR_METHODS or kind is Kind.TEXT
     result = put_off(trace, tx, kind, build, [receiver, *args], kwargs, is_safe=is_safe)
+    if result is not None and name == "numpy" and kind is Kind.READ:
+        fake = fake_of(receiver.realize())
+        if fake.device.type == "cpu" and not fake.is_inference():
+            result.step.views = [(fake, fake._version)]
     if result is not None and name == "tolist" and type(result.step.example) is list:
         shape = fake_of(receiver.realize()).shape if kind is Kind.READ else [None]
         result.step.has_fixed_length = all(type(length) is int for length in shape)
     return result
 
 
-def _try_out(value: Value) -> Any:
-    slots: list[Slot] = list(value.slots())
-    examples = [_example_of(slot) for slot in slots]
-    if value.refusal is not None or any(example is UNKNOWN for example in examples):
-        return UNKNOWN
-    index = {slot: position for position, slot in enumerate(slots)}
-    return eval(value.source(index.__getitem__), {"k": helpers, "v": examples})
-
-
-def _example_of(slot: Slot) -> Any:
-    """Never an object of the user's, whose methods must not run at compile time."""
-    if isinstance(slot, Input) and slot.example is UNKNOWN:
-        kind = slot.real if isinstance(slot.real, type) else type(slot.real)
-        is_inert = kind.__module__ in ("builtins", "torch") and slot.origin is None
-        return slot.real if is_inert and not callable(slot.real) else UNKNOWN
-    return slot.example
+def _dictionary(tx: Any, items: Mapping[str, Any]) -> Any:
+    """`dict(a=...)` looks at its values, and `{"a": ...}` does not."""
+    for name, item in items.items():
+        tx.push_many([variables.ConstantVariable.create(name), item])
+    instruction = create_instruction("BUILD_MAP", arg=len(items))
+    instruction.argval = len(items)
+    tx.BUILD_MAP(instruction)
+    return tx.pop()
 
 
 def _is_exception(value: Value) -> bool:

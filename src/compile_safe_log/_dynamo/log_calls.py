@@ -10,13 +10,13 @@ from torch._dynamo import variables
 from torch._dynamo.exc import TorchRuntimeError
 
 from compile_safe_log._dynamo import call_stack, expressions, hazards, loggers, regions
-from compile_safe_log._dynamo.capture import Capture
+from compile_safe_log._dynamo.capture import Capture, constant
 from compile_safe_log._dynamo.expressions import UNKNOWN, Step, Value
 from compile_safe_log._dynamo.guards import guard
 from compile_safe_log._dynamo.host_values import record
 from compile_safe_log._dynamo.modes import decision_at, mode_of, publish_native
 from compile_safe_log._dynamo.patches import active_seams
-from compile_safe_log._dynamo.peek import is_a, is_tensor, leaves, real_value
+from compile_safe_log._dynamo.peek import is_a, is_tensor, leaves, real_value, settled
 from compile_safe_log._dynamo.speculative import HostValue
 from compile_safe_log._dynamo.targets import Target
 from compile_safe_log._dynamo.trace import Trace
@@ -54,13 +54,27 @@ def trace_call(trace: Trace, tx: Any, target: Target) -> Any:
             result = deferred
     except Refusal as refusal:
         publish_native(tx, callee, refusal)
-        # Dynamo may do better with an argument than we did, as by tracing its `__str__`.
-        hosts = [leaf for leaf in _arguments(target) if is_a(leaf, HostValue)]
-        if failed := [host for host in hosts if host.step.refusal is refusal]:
-            failed[0].realize()
+        _hand_back_text(trace, tx, target, refusal)
         raise
     trace.decisions[decision_at(tx, callee, choice)] = None
     return result
+
+
+def _hand_back_text(trace: Trace, tx: Any, target: Target, refusal: Refusal) -> None:
+    """Trace again if a refused call's text is the obstacle, and can be made in another way."""
+    site, arguments = call_stack.site_of(tx), _arguments(target)
+    for leaf in arguments:
+        if is_a(leaf, HostValue) and leaf.step.refusal is refusal:
+            # Dynamo may do better with it than we did, as by tracing a `__str__`.
+            steps = [slot for slot in expressions.upstream([leaf.step]) if isinstance(slot, Step)]
+            trace.memory.text_sites.setdefault(site, []).extend(s.site for s in steps if s.refusal)
+            leaf.realize()
+    is_put_off = any(is_a(settled(leaf), variables.StringFormatVariable) for leaf in arguments)
+    if is_put_off and (sites := trace.memory.text_sites.pop(site, None)):
+        # Dynamo would format it at the break, before it applies the frame's changes to objects.
+        native = decision_at(tx, target.callee, Choice("native", refusal.why, refusal.advice))
+        trace.memory.breaks.update(dict.fromkeys(sites, native))
+        trace.restart()
 
 
 def _arguments(target: Target) -> list[Any]:
@@ -137,6 +151,10 @@ def _defer(trace: Trace, tx: Any, target: Target) -> HostValue:
 
     step = Step(value.pieces, is_call=True, must_run=True, handling=handling, is_in_try=is_in_try)
     step.preview = f"{callee.label}: {_preview(args, kwargs)}"
+    if "stack_info" in kwargs and callee.logger is not None:
+        receiver = target.receiver
+        logger = constant(callee.logger) if receiver is None else capture(receiver)
+        step.context = expressions.call("k.eager_stack", [logger], {})
     result = record(trace, tx, step)
     step.outer_frames = max(0, _frames_seen(target) - len(step.path))
     if regions.is_in_backward(trace, tx):
@@ -149,7 +167,7 @@ def _defer(trace: Trace, tx: Any, target: Target) -> HostValue:
 
 def _function(capture: Capture, target: Target) -> Value:
     callee = target.callee
-    if callee.family in ("print", "warnings"):
+    if callee.is_builtin:
         return Value(["k.builtins.print" if callee.family == "print" else "k.warnings.warn"])
     # The logger's filters and the function's globals are read too, though they are not passed.
     for part in (getattr(callee.function, "__func__", callee.function), callee.logger):
@@ -187,12 +205,12 @@ def _frames_seen(target: Target) -> int:
     if "stack_info" in kwargs or "skip_file_prefixes" in kwargs:
         return _WHOLE_STACK
     given = kwargs.get("stacklevel")
-    if callee.family == "warnings" and len(target.args) > 2:
+    if callee.is_builtin and len(target.args) > 2:
         given = target.args[2]
     level = 1 if given is None else real_value(given)
     if given is not None and (type(level) is not int or given.source is not None):
         return _WHOLE_STACK
-    is_direct = callee.family == "warnings" or callee.is_stdlib
+    is_direct = callee.is_builtin or callee.is_stdlib
     return int(level) + (0 if is_direct else _FRAMES_A_HELPER_MAY_SKIP)
 
 

@@ -144,6 +144,8 @@ def stays_disabled(trace: Trace, target: Target) -> bool:
         return False
     name = callee.names[0]
     function = getattr(receiver, name).__func__
+    if function.__name__ != name:  # as after `log.debug = log.warning`
+        return False
     # Without handlers, `logging.debug(...)` calls `basicConfig` even if it logs nothing.
     needs_handlers = target.receiver is None
 

@@ -24,8 +24,13 @@ _Handler = Callable[[Trace, Any, Any], bool]
 
 _CONVERSIONS = {1: "k.builtins.str", 2: "k.builtins.repr", 3: "k.builtins.ascii"}
 _SYMBOLS = {  # Python 3.10 has an opcode for each
-    "ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "TRUE_DIVIDE": "/",
-    "FLOOR_DIVIDE": "//", "MODULO": "%", "POWER": "**",
+    "ADD": "+",
+    "SUBTRACT": "-",
+    "MULTIPLY": "*",
+    "TRUE_DIVIDE": "/",
+    "FLOOR_DIVIDE": "//",
+    "MODULO": "%",
+    "POWER": "**",
 }
 _IMMUTABLE = (str, int, float, bool)
 _LONGEST_UNPACKED = 256

@@ -41,7 +41,7 @@ class Speculative(LazyVariableTracker):  # type: ignore[misc]
         return self.realize().as_python_constant()
 
     def peek_type(self) -> Any:
-        return self.realize().python_type()
+        return object  # Dynamo asks this of a first argument, only to learn if it is a Module
 
     def set_name_hint(self, name: str) -> None:
         pass

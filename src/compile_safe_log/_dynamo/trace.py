@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +12,9 @@ from torch._dynamo.exc import RestartAnalysis
 
 from compile_safe_log._decisions import Decision
 from compile_safe_log._dynamo.expressions import Site, Step
+from compile_safe_log._dynamo.flow import Flow
 from compile_safe_log._dynamo.patches import active_seams
+from compile_safe_log._policy.callees import is_inside_log_call
 from compile_safe_log._policy.modes import leaves_all_native
 from compile_safe_log._policy.reach import Reach
 from compile_safe_log._policy.refusals import Refusal
@@ -29,6 +32,9 @@ class Memory:
     restarts: int = 0
     denied: set[Site] = field(default_factory=set)  # the program itself uses the value made here
     refused: dict[Site, Refusal] = field(default_factory=dict)
+    # The text that a refused call was handed, and the text that must be made outside any graph.
+    text_sites: dict[Site, list[Site]] = field(default_factory=dict)
+    breaks: dict[Site, Decision] = field(default_factory=dict)
 
 
 class Trace:
@@ -43,6 +49,7 @@ class Trace:
         self.doubtful_sites: list[Site] = []  # of host values with little sign of being logged
         self.spare_nodes: list[Any] = []  # to be removed from the graph if nothing uses them
         self.calling: dict[Any, Any] = {}  # what each translator is calling now
+        self.flows: dict[CodeType, Flow] = {}  # not kept longer: Dynamo rewrites the instructions
         self.tracebacks: dict[Any, list[Any]] = {}
         self.guarded: set[object] = set()
         self.reaches: dict[int, Reach] = {}
@@ -99,7 +106,10 @@ def trace_of(tx: Any) -> Trace | None:
         if rules not in _rules_compiled_with:
             _rules_compiled_with.append(rules)
         is_exporting = tx.export or getattr(torch.compiler, "is_exporting", bool)()
-        is_off = is_exporting or leaves_all_native(rules)
+        # Dynamo also compiles the insides of a call that was left to it. That is no second call.
+        root = tx.output.root_tx
+        is_inside = is_inside_log_call(root.f_code, root.f_globals, root.f_locals)
+        is_off = is_exporting or is_inside or leaves_all_native(rules)
         state[_ATTRIBUTE] = None if is_off else Trace(tx.output, rules)
     trace: Trace | None = state[_ATTRIBUTE]
     return trace

@@ -11,7 +11,7 @@ import inspect
 import logging
 import warnings
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from compile_safe_log._deferred import is_deferred
@@ -67,6 +67,11 @@ class Callee:
     @property
     def logger(self) -> logging.Logger | None:
         return logger_under(self.receiver)
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether this is `print` or `warnings.warn` itself, and not a helper that calls it."""
+        return self.function is builtins.print or self.function is warnings.warn
 
     @property
     def is_stdlib(self) -> bool:
@@ -149,6 +154,15 @@ def is_logger_factory(target: object) -> bool:
         ("transformers.utils.logging", "get_logger"),
         ("diffusers.utils.logging", "get_logger"),
     )
+
+
+def is_inside_log_call(code: CodeType, namespace: dict[str, Any], local: dict[str, Any]) -> bool:
+    """Whether a frame is that of a logging library, or of a logging method of a user's logger."""
+    if str(namespace.get("__name__")).partition(".")[0] in ("logging", "loguru", "structlog"):
+        return True
+    receiver = local.get(code.co_varnames[0]) if code.co_argcount else None
+    callee = method_callee(receiver, code.co_name)
+    return callee is not None and callee.family != "recorder"
 
 
 def mentions_logging(target: object) -> bool:

@@ -31,6 +31,10 @@ def may_be_caught(cause: str) -> Refusal:
     )
 
 
+def cannot_format() -> Refusal:
+    return Refusal("formatting its message raises an exception", "Correct the format.")
+
+
 def inside(place: str) -> Refusal:
     return Refusal(
         f"it is {place}, where a deferred call would not run when and as often as it should",

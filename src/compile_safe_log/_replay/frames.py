@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 _RESUME_NAME = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+\Z")
 _DYNAMO_FILE = os.path.join("", "torch", "_dynamo", "")
 _OWN_FILE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PROGRAM_FILE = os.path.join(os.path.dirname(__file__), "program.py")
 
 # Globals that are not a module's, as under `exec`, by a token that no other process has.
 _namespaces: dict[str, dict[str, Any]] = {}

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import json
 import logging
 import math
 import pprint
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType, TracebackType
 from typing import Any
 
-from compile_safe_log._replay.frames import forwarder
+from compile_safe_log._policy.callees import logger_under
+from compile_safe_log._replay.frames import PROGRAM_FILE, forwarder
 
 __all__ = ["builtins", "json", "math", "pprint", "warnings"]
 
@@ -49,6 +51,27 @@ def exception(
         frame = FunctionType(forwarder(filename, name, name, line), {})(sys._getframe)
         error.__traceback__ = TracebackType(error.__traceback__, frame, -1, line)
     return error
+
+
+@contextlib.contextmanager
+def eager_stack(receiver: object) -> Iterator[None]:
+    """Cut `stack_info` down to the stand-in frames, which repeat the stack as eager code has it."""
+    logger: Any = logger_under(receiver)
+    filters = logger.filters
+    logger.filters = [_cut_stack, *filters]  # a new list: another thread may be walking the old one
+    try:
+        yield
+    finally:
+        filters[:] = [item for item in logger.filters if item is not _cut_stack]
+        logger.filters = filters
+
+
+def _cut_stack(record: logging.LogRecord) -> bool:
+    heading, *frames = (record.stack_info or "").split("\n  File ")
+    own = [index for index, frame in enumerate(frames) if frame.startswith(f'"{PROGRAM_FILE}"')]
+    if own:
+        record.stack_info = "\n  File ".join([heading, *frames[own[-1] + 1 :]])
+    return True
 
 
 def escaped(filename: str, line: int) -> None:
