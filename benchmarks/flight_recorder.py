@@ -12,7 +12,14 @@ import tempfile
 import time
 from functools import partial
 
-from log_files import PLAIN, RECORDS, compare, file_handler_cost, microseconds_per_record
+from log_files import (
+    PLAIN,
+    RECORDS,
+    compare,
+    file_handler_cost,
+    microseconds_per_record,
+    with_and_without_a_group,
+)
 
 from compile_safe_log import FlightRecorder
 
@@ -73,15 +80,7 @@ def main():
     args = parser.parse_args()
     if args.ranks:
         diagnose_cost(args.ranks)
-    import torch.distributed as dist  # its presence is part of the cost of looking the rank up
-
-    with tempfile.TemporaryDirectory() as folder:
-        print("With no process group:")
-        record_costs(folder, args.rounds)
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        print("In a process group:")
-        record_costs(folder, args.rounds)
-        dist.destroy_process_group()
+    with_and_without_a_group(record_costs, args.rounds)
 
 
 if __name__ == "__main__":

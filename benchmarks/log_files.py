@@ -80,6 +80,18 @@ def record_costs(folder, rounds):
             compare(f"setup_logging against {name}", baseline, whole, rounds)
 
 
+def with_and_without_a_group(measure, rounds):
+    import torch.distributed as dist  # its presence is part of the cost of looking the rank up
+
+    with tempfile.TemporaryDirectory() as folder:
+        print("With no process group:")
+        measure(folder, rounds)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print("In a process group:")
+        measure(folder, rounds)
+        dist.destroy_process_group()
+
+
 def write_run(folder, ranks, lines):
     """Half of each rank's lines are shared with the others. Each rank logs 100 a second."""
     formatter = RankFormatter()
@@ -114,15 +126,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--no-merge", action="store_true", help="measure only the writing")
     args = parser.parse_args()
-    import torch.distributed as dist  # its presence is part of the cost of looking the rank up
-
-    with tempfile.TemporaryDirectory() as folder:
-        print("A record, with no process group:")
-        record_costs(folder, args.rounds)
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        print("A record, in a process group:")
-        record_costs(folder, args.rounds)
-        dist.destroy_process_group()
+    with_and_without_a_group(record_costs, args.rounds)
     if not args.no_merge:
         print("compile-safe-log logs, CPU time with start-up:")
         for ranks, lines in ((8, 100_000), (8, 300_000), (8, 1_000_000), (4096, 1_000_000)):

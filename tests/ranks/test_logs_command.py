@@ -1,4 +1,5 @@
 import codecs
+import json
 import logging
 import sys
 import tempfile
@@ -119,6 +120,17 @@ def test_files_are_read_whatever_their_token(folder, capsys, token):
     for rank in range(4):
         next(folder.glob(f"rank{rank}.*")).rename(folder / f"rank{rank}.run0.{token}.log")
     assert short(command(capsys, "logs", folder)[1]) == MERGED
+
+
+@pytest.mark.parametrize(
+    "time", ["2027-01-15 08:00:00Z", "2027-01-15T08:00:00.000+00:00", "2027-01-15T13:30:00+0530"]
+)
+def test_json_times_as_other_tools_write_them(tmp_path, capsys, time):
+    write(tmp_path, 0, [(0, "start")], format="json")
+    [path] = tmp_path.glob("*.log")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"time": time}) + "\n")
+    out = "2027-01-15T08:00:00.000000Z INFO [rank 0] job job.py:1: start\n"
+    assert command(capsys, "logs", tmp_path) == (0, out, "")
 
 
 def test_repeats_are_counted_for_each_rank(tmp_path, capsys):

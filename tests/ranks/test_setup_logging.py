@@ -145,6 +145,16 @@ def test_the_real_transformers_logger(tmp_path):
     assert (text.count("careful"), text.count("broken")) == (1, 1)
 
 
+def test_pytorchs_muted_telemetry_stays_out_of_the_files(tmp_path):
+    from torch.distributed import c10d_logger
+
+    setup_logging(tmp_path)
+    c10d_logger._c10d_logger.error("telemetry")
+    logging.getLogger("torch.distributed").error("for people")
+    text = next(tmp_path.glob("*.log")).read_text()
+    assert "for people" in text and "telemetry" not in text
+
+
 def test_a_record_that_is_handed_to_a_second_logger_is_written_once(tmp_path, capsys, library):
     class Bridge(logging.Handler):
         def emit(self, record):

@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from compile_safe_log._ranks import formats
@@ -78,6 +79,13 @@ def _lines(file: StoredFile, chunk_size: int, note: Callable[[str], None]) -> It
 
 def _number(value: object) -> int | None:
     return value if type(value) is int else None
+
+
+def _in_utc(time: str) -> str:
+    """Any ISO 8601 time that states its zone, as the writer would have spelt it."""
+    pattern = "%Y-%m-%dT%H:%M:%S" + (".%f%z" if "." in time else "%z")
+    moment = datetime.strptime(str(time).replace(" ", "T", 1), pattern)
+    return f"{moment.astimezone(timezone.utc):%Y-%m-%dT%H:%M:%S.%f}Z"
 
 
 class LogReader:
@@ -168,8 +176,8 @@ class LogReader:
     def _from_json(self, fields: dict[str, Any]) -> Entry:
         self._read_common(fields)
         time, levelno = fields["time"], int(fields["levelno"])
-        if not _IS_TIME(time):
-            raise ValueError(time)
+        if not _IS_TIME(time):  # a tool has rewritten the line
+            time = _in_utc(time)
         origin = f"{fields['logger']} {os.path.basename(fields['file'])}:{fields['line']}"
         text = f"{origin}: {fields['message']}"
         for key in ("exception", "stack"):

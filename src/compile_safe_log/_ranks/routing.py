@@ -17,6 +17,8 @@ from compile_safe_log._ranks.placement import stamp
 
 # They write to the console without being a StreamHandler on it.
 _CONSOLE_CLASSES = ("RichHandler", "ABSLHandler", "TqdmLoggingHandler", "TqdmHandler")
+# Telemetry that PyTorch sends to a NullHandler: elastic events, collectives and checkpoints.
+_TORCH_EVENTS = ("torchelastic-events-null", "c10d-NullHandler-")
 
 
 class ConsoleHandler(logging.Handler):
@@ -49,8 +51,9 @@ def _writes_to_console(handler: logging.Handler) -> bool:
 
 
 def _is_torch_side_channel(logger: logging.Logger) -> bool:
-    """PyTorch turns `propagate` off to mute an artifact, and to keep TORCH_TRACE data apart."""
-    return logger.name.startswith("torch.") and ".__" in logger.name
+    """PyTorch turns `propagate` off to mute an artifact, and to keep traces and events apart."""
+    name = logger.name
+    return (name.startswith("torch.") and ".__" in name) or name.startswith(_TORCH_EVENTS)
 
 
 class Router:
