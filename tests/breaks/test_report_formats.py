@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from compile_safe_log import GraphBreakReport
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak
 from compile_safe_log._breaks.merge import Job
+from compile_safe_log._breaks.text import table
 
 counts = st.integers(min_value=0)
 any_text = st.text(st.characters(exclude_categories=["Cs"]), max_size=20)
@@ -120,6 +121,10 @@ def test_the_table():
     ]
 
 
+def test_columns_line_up_whatever_the_script():
+    assert table([["e\u0301", "a"], ["\u6a21", "b"]]) == ["e\u0301   a", "\u6a21  b"]
+
+
 def ranks(*lines_by_rank):
     return {
         f"rank{rank}.json": GraphBreakReport(
@@ -150,8 +155,7 @@ def test_ranks_that_differ_are_pointed_out():
     ]
 
 
-def test_an_idle_rank_fails_a_budget_and_an_idle_launcher_does_not():
-    assert Job({**ranks([1], [1]), "main": GraphBreakReport()}).budget_failures(1, None) == []
+def test_an_idle_rank_fails_a_budget():
     assert Job(ranks([1], [])).budget_failures(1, None) == [
         "The budget does not pass, because rank 1 compiled nothing."
     ]

@@ -47,11 +47,15 @@ def test_compare_refuses_a_missing_module(tmp_path):
 
 
 def test_doctor_on_a_healthy_install(tmp_path):
-    result = command(tmp_path, "doctor", COMPILE_SAFE_LOG_MODE="drop")
+    settings = {"COMPILE_SAFE_LOG_MODE": "drop", "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE": "info"}
+    result = command(tmp_path, "doctor", **settings)
 
     assert result.returncode == 0, result.stdout
     lines = rows(result.stdout)
-    assert {"Versions", "Settings", "Seams", "Self-test", "All is well."} <= set(lines)
+    assert {"Versions", "Settings", "Seams", "Self-test"} <= set(lines)
+    assert (lines[-1] == "All is well.") is not any(
+        line.split()[1:2] == ["inactive"] for line in lines
+    )
     assert any(line.startswith(f"torch {torch.__version__}") for line in lines)
     assert any("drop" in line and "COMPILE_SAFE_LOG_MODE" in line for line in lines)
     assert "defer ok one graph, no break, 2 of 2 records" in lines

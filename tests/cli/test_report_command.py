@@ -46,6 +46,40 @@ def test_budgets_cover_the_whole_job(folder):
     assert "No report from rank 1, of 2." in partial.stdout
 
 
+def test_an_idle_run_fails_a_budget_and_an_idle_launcher_does_not(tmp_path):
+    (tmp_path / "idle.json").write_text(GraphBreakReport().to_json())
+    (tmp_path / "job.json").write_text(GraphBreakReport().to_json())
+    (tmp_path / "job.child1.json").write_text(GraphBreakReport(1, [BREAK]).to_json())
+
+    job = command(tmp_path, "report", "--max-breaks=1", "job.json")
+    assert (job.returncode, job.stdout[:22]) == (0, "1 graph, 1 graph break")
+    both = command(tmp_path, "report", "--max-breaks=1", "job.json", "idle.json")
+    assert both.returncode == 3
+    assert "because idle.json compiled nothing" in both.stdout
+
+
+EARLIER = ["b", "b.child1", "b.rank0.child2.1", "b.rank1", "b.rank1.child1", "b.rank2", "b.best"]
+
+
+@pytest.mark.parametrize(
+    ("rank", "left"),
+    [
+        ("", {"b"}),
+        ("0", {"b.rank0", "b.rank1", "b.rank1.child1"}),
+        ("1", set(EARLIER) - {"b.rank1.child1"}),
+    ],
+)
+def test_a_run_clears_what_an_earlier_one_left(rank, left, tmp_path):
+    for name in EARLIER:
+        (tmp_path / f"{name}.json").write_text(GraphBreakReport(1).to_json())
+    (tmp_path / "b.rank7.json").write_text('{"a file": "of the user"}')
+    (tmp_path / "idle.py").touch()
+
+    result = command(tmp_path, "run", "--json", "b.json", "idle.py", RANK=rank, WORLD_SIZE="2")
+    assert result.returncode == 0
+    assert {path.stem for path in tmp_path.glob("*.json")} == {*left, "b.best", "b.rank7"}
+
+
 def test_bad_files_get_one_line(folder):
     whole = (folder / "breaks.rank0.json").read_text()
     (folder / "cut.json").write_text(whole[:100])

@@ -117,6 +117,8 @@ def test_workers_are_active_and_counted(method, tmp_path):
     assert "ranks 0-1: 2 graphs, 1 graph break (0 from logging)" in result.stderr
     assert result.stderr.count("Over budget") == 1
     assert sorted(map(lines_in, tmp_path.glob("*.json"))) == [[], [11], [11]]
+    merged = command(tmp_path, "report", "breaks.json").stdout
+    assert merged.startswith("ranks 0-1: 2 graphs, 1 graph break")
     assert not list((tmp_path / "tmp").glob("compile-safe-log-*"))
 
 

@@ -111,6 +111,7 @@ def test_signals_reach_the_program(handler, status, tmp_path):
         ([], ["no program"]),
         (["-m"], ["no program"]),
         (["--json", "train.py", "train.py"], ["would overwrite"]),
+        (["--json", "-", "train.py"], ["Name a file"]),
         (["--json", os.devnull, "train.py"], ["would overwrite"]),
         (["--json", "train.py/out.json", "train.py"], ["cannot write", "train.py/out.json"]),
     ],
@@ -120,6 +121,13 @@ def test_bad_input_gets_one_line(words, phrases, tmp_path):
     result = command(tmp_path, "run", *words)
     assert_refused(result, *phrases)
     assert (result.stdout, script.read_text()) == ("", "print('ran')")
+
+
+def test_a_bad_mode_is_refused_before_the_program_starts(tmp_path):
+    write(tmp_path / "train.py", "print('ran')")
+    result = command(tmp_path, "run", "train.py", COMPILE_SAFE_LOG_MODE="later")
+    assert_refused(result, "COMPILE_SAFE_LOG_MODE='later'")
+    assert result.stdout == ""
 
 
 def test_a_bad_budget_is_refused(tmp_path):

@@ -16,13 +16,16 @@ _Member = int | str
 """A rank, or the name of a process that has none."""
 
 
+def is_only_a_launcher(parent: GraphBreakReport) -> bool:
+    """A process whose workers do all the compiling is no outlier, and fails no budget."""
+    return parent.rank is None and parent.nothing_compiled and not parent.fallbacks
+
+
 class Job:
     def __init__(self, reports: Mapping[str, GraphBreakReport]) -> None:
         groups: dict[_Member, list[GraphBreakReport]] = {}
         for name, report in reports.items():
-            # A launcher that only starts workers has no rank, compiles nothing, and is no outlier.
-            if report.rank is not None or not report.nothing_compiled or report.fallbacks:
-                groups.setdefault(name if report.rank is None else report.rank, []).append(report)
+            groups.setdefault(name if report.rank is None else report.rank, []).append(report)
         self._members = {who: _merge(group, operator.add) for who, group in groups.items()}
         self._world_size = max((report.world_size or 0 for report in reports.values()), default=0)
         # Ranks run the same code, so adding up their counts would only multiply them.

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 from compile_safe_log._breaks import GraphBreakReport, text
 from compile_safe_log._breaks.entries import GraphBreak
-from compile_safe_log._breaks.merge import Job
 from compile_safe_log._breaks.report import NOTHING_COMPILED
 from compile_safe_log._cli import compare_worker, program
 from compile_safe_log._cli.errors import CommandError
-from compile_safe_log._cli.report_files import read_folder
+from compile_safe_log._cli.report_files import as_job, read_folder
 from compile_safe_log._terminal import print_lines, printable
 
 _MODES = ("native", "drop", "defer")
@@ -84,7 +83,7 @@ def _measure(target: program.Program, mode: str) -> _Run:
             tail = "".join(collections.deque(output, maxlen=_LINES_OF_OUTPUT))
         if (refusal := folder / compare_worker.REFUSAL).exists():
             raise CommandError(refusal.read_text(encoding="utf-8"))
-        job = Job({path.name: report for path, report in read_folder(folder).items()})
+        job = as_job(read_folder(folder))
         tally = folder / compare_worker.TALLY
         return _Run(job.total, tally.stat().st_size if tally.exists() else 0, status, tail)
 

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compile_safe_log._breaks import text
+from compile_safe_log._breaks import count_graph_breaks, text
 from compile_safe_log._settings import ranks
 from compile_safe_log._terminal import print_lines
 
 _OTHER_PACKAGES = ("transformers", "diffusers", "accelerate", "deepspeed", "loguru", "structlog")
 _TORCH_VARIABLES = ("TORCHDYNAMO_", "TORCH_COMPILE_", "TORCH_LOGS")
-_FAILED = "FAILED"
+_FAILED, _INACTIVE = "FAILED", "inactive"
 
 _Rows = Iterator[tuple[str, str, str]]
 
@@ -38,14 +38,18 @@ def _doctor(_: argparse.Namespace) -> int:
         "Seams": [_seams],
         "Self-test": [_self_test],
     }
-    status = 0
+    states: set[str] = set()
     for title, sources in sections.items():
         rows = [row for source in sources for row in _survive(source)]
-        status |= any(row[1] == _FAILED for row in rows)
+        states.update(state for _, state, _ in rows)
         # Section by section, so that a crash or a hang further on leaves something to paste.
         print_lines([*text.titled({title: text.table(rows)}, text.wants_colour(sys.stdout)), ""])
-    print_lines(["Something failed: see above." if status else "All is well."])
-    return int(status)
+    if _FAILED in states:
+        print_lines(["Something failed: see above."])
+        return 1
+    inactive = "The self-test passed. What an inactive seam covers is left to PyTorch."
+    print_lines([inactive if _INACTIVE in states else "All is well."])
+    return 0
 
 
 def _survive(source: Callable[[], _Rows]) -> _Rows:
@@ -96,7 +100,10 @@ def _seams() -> _Rows:
     from compile_safe_log._dynamo.activation import seam_states
 
     for name, is_active, detail in seam_states():
-        yield name, "active" if is_active else "inactive", detail
+        yield name, "active" if is_active else _INACTIVE, detail
+    with count_graph_breaks():  # raises if Dynamo cannot be watched
+        pass
+    yield "counter", "active", "counting graph breaks, only while asked to"
 
 
 def _self_test() -> _Rows:

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from compile_safe_log._breaks import GraphBreakReport
-from compile_safe_log._breaks.merge import Job
 from compile_safe_log._breaks.text import wants_colour
 from compile_safe_log._cli import verdict
 from compile_safe_log._cli.errors import CommandError
-from compile_safe_log._cli.report_files import read_folder, read_report
+from compile_safe_log._cli.report_files import as_job, read_folder, read_report, tagged_files
 from compile_safe_log._terminal import print_lines
 
 
@@ -31,11 +30,11 @@ def register(subparsers: Any) -> None:
 
 
 def _report(args: argparse.Namespace) -> int:
-    by_file: dict[str, tuple[str, GraphBreakReport]] = {}  # a file named twice counts once
+    by_file: dict[str, tuple[Path, GraphBreakReport]] = {}  # a file named twice counts once
     for word in args.paths:
         for path, report in _read(os.path.expanduser(word)).items():
-            by_file.setdefault(os.path.realpath(path), (str(path), report))
-    job = Job(dict(by_file.values()))
+            by_file.setdefault(os.path.realpath(path), (path, report))
+    job = as_job(dict(by_file.values()))
     text, status = verdict.judge(job, args, wants_colour(sys.stdout), job.absent_ranks())
     print_lines([text])
     return status
@@ -49,9 +48,7 @@ def _read(word: str) -> dict[Path, GraphBreakReport]:
             f"the folder {word!r} holds no graph-break report. "
             "Write one with `compile-safe-log run --json`."
         )
-    names = [word]
-    if not os.path.exists(word):
-        # The PATH that a distributed run was given, or a pattern that no shell expanded.
-        stem, suffix = map(glob.escape, os.path.splitext(word))
-        names = sorted(glob.glob(f"{stem}.rank[0-9]*{suffix}") or glob.glob(word)) or names
-    return {path: read_report(path) for path in map(Path, names)}
+    # Windows shells leave a pattern to the program.
+    paths = [Path(word)] if os.path.exists(word) else [*map(Path, sorted(glob.glob(word)))]
+    paths += tagged_files(Path(word))
+    return {path: read_report(path) for path in paths or [Path(word)]}

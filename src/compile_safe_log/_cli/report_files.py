@@ -1,14 +1,45 @@
-"""Reports on disk."""
+"""Reports on disk. `--json a.json` also stands for a.rank0.json, a.child1.json and the like."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from compile_safe_log._breaks import GraphBreakReport
-from compile_safe_log._breaks.json_format import NotAReportError
+from compile_safe_log._breaks.json_format import FORMAT, NotAReportError
+from compile_safe_log._breaks.merge import Job, is_only_a_launcher
 from compile_safe_log._cli.errors import CommandError
+
+
+def tagged(path: Path, tag: str) -> Path:
+    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
+
+
+def tagged_files(path: Path) -> dict[Path, int | None]:
+    """The files of ranks and workers that `path` stands for, each with the rank in its name."""
+    tags = r"(?:\.rank(\d+))?(?:\.child\d+(?:\.\d+)*)?"
+    pattern = re.compile(re.escape(path.stem) + tags + re.escape(path.suffix))
+    try:
+        matches = [pattern.fullmatch(name) for name in sorted(os.listdir(path.parent))]
+    except OSError:
+        return {}
+    return {
+        path.with_name(match[0]): int(match[1]) if match[1] else None
+        for match in matches
+        if match and match[0] != path.name
+    }
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether the file is a report, or empty. Anything else is the user's own."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start.strip() or FORMAT.encode() in start
 
 
 def write_report(path: Path, report: GraphBreakReport) -> None:
@@ -34,6 +65,13 @@ def read_report(path: Path) -> GraphBreakReport:
         ) from error
     except ValueError as error:
         raise CommandError(f"cannot read {str(path)!r}: {error}") from error
+
+
+def as_job(reports: Mapping[Path, GraphBreakReport]) -> Job:
+    def is_launcher(path: Path) -> bool:
+        return is_only_a_launcher(reports[path]) and any(map(reports.get, tagged_files(path)))
+
+    return Job({str(path): report for path, report in reports.items() if not is_launcher(path)})
 
 
 def read_folder(folder: Path) -> dict[Path, GraphBreakReport]:

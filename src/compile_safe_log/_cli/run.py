@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import sys
 from pathlib import Path
 from typing import Any, TextIO
 
 from compile_safe_log._breaks import GraphBreakReport
-from compile_safe_log._breaks.json_format import FORMAT
 from compile_safe_log._breaks.merge import Job
 from compile_safe_log._breaks.text import wants_colour
 from compile_safe_log._cli import logging_flags, program, verdict
 from compile_safe_log._cli.errors import CommandError
-from compile_safe_log._cli.report_files import write_report
-from compile_safe_log._cli.tracking import Plan, Tracker, stamp_rank, tagged
+from compile_safe_log._cli.report_files import is_replaceable, tagged, tagged_files, write_report
+from compile_safe_log._cli.tracking import Plan, Tracker, stamp_rank
+from compile_safe_log._settings.modes import current_rules
 
 
 def register(subparsers: Any) -> None:
@@ -40,6 +41,7 @@ def register(subparsers: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     target = program.Program.from_arguments(args)
+    current_rules()  # a bad setting is refused now, not at the program's first compilation
     json_path = None if args.json is None else _claim(args.json)
     logging_flags.apply(args)
     stderr = sys.stderr  # the program may replace it
@@ -70,20 +72,23 @@ def _announce(job: Job, args: argparse.Namespace, stderr: TextIO) -> int:
 
 
 def _claim(word: str) -> Path:
-    """Write an empty report now: a bad path fails early, and no earlier run's file lingers."""
-    path = Path(os.path.abspath(os.path.expanduser(word)))
-    if not word or word.endswith(os.sep) or path.is_dir():
-        path /= "graph-breaks.json"
+    """Write an empty report now, so that a bad path fails before the program starts."""
+    if word == "-":
+        raise CommandError("--json '-': stdout belongs to the program. Name a file.")
+    given = Path(os.path.abspath(os.path.expanduser(word)))
+    if not word or word.endswith(os.sep) or given.is_dir():
+        given /= "graph-breaks.json"
     empty = stamp_rank(GraphBreakReport())
-    if empty.rank is not None:
-        path = tagged(path, f"rank{empty.rank}")
+    path = given if empty.rank is None else tagged(given, f"rank{empty.rank}")
     try:
-        if path.exists() and not _is_replaceable(path):
+        if path.exists() and not is_replaceable(path):
             raise CommandError(
                 f"--json {word!r} would overwrite something that is not a graph-break report. "
                 "Choose another path."
             )
         write_report(path, empty)
+        for leftover in filter(is_replaceable, _leftovers(given, path, empty)):
+            leftover.unlink(missing_ok=True)
     except OSError as error:
         raise CommandError(
             f"cannot write --json {word!r}: {error.strerror}. Choose another path."
@@ -91,9 +96,16 @@ def _claim(word: str) -> Path:
     return path
 
 
-def _is_replaceable(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(4096)
-    return not start.strip() or FORMAT.encode() in start
+def _leftovers(given: Path, own: Path, report: GraphBreakReport) -> list[Path]:
+    """An earlier run's files that this one will not replace, and that `report` would merge in.
+
+    Each has one process that clears it, and none can belong to a rank that is running now.
+    """
+    found = list(tagged_files(own))
+    if report.rank == 0:
+        size = report.world_size or math.inf
+        found += [
+            given,
+            *(p for p, rank in tagged_files(given).items() if rank is None or rank >= size),
+        ]
+    return found

@@ -29,7 +29,9 @@ def _branches(x: torch.Tensor) -> torch.Tensor:
 def _two_steps(
     function: Callable[[torch.Tensor], torch.Tensor], mode: str
 ) -> tuple[GraphBreakReport, list[str]]:
-    compile_safe_log.install(mode)
+    compile_safe_log.install(
+        mode, disable_logs=False, exclude_methods=""
+    )  # not the user's settings
     torch.compiler.reset()
     handler = logging.handlers.BufferingHandler(capacity=100)
     _log.handlers, _log.propagate = [handler], False

@@ -20,9 +20,10 @@ import wrapt
 
 from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
+from compile_safe_log._breaks.merge import is_only_a_launcher
 from compile_safe_log._cli import logging_flags
 from compile_safe_log._cli.errors import CommandError
-from compile_safe_log._cli.report_files import read_folder, write_report
+from compile_safe_log._cli.report_files import read_folder, tagged, write_report
 from compile_safe_log._dynamo.counting.events import CounterError
 from compile_safe_log._ranks import placement
 
@@ -83,7 +84,8 @@ class Tracker:
             children = {path.stem: report for path, report in read_folder(spool).items()}
         finally:
             shutil.rmtree(spool, ignore_errors=True)
-        return {"main": self._counter.report, **children}
+        own = self._counter.report
+        return children if children and is_only_a_launcher(own) else {"main": own, **children}
 
     def _attach(self, _: object) -> None:
         try:
@@ -133,10 +135,6 @@ def stamp_rank(report: GraphBreakReport) -> GraphBreakReport:
     if rank is not None and world_size != 1:
         report.rank, report.world_size = rank, world_size
     return report
-
-
-def tagged(path: Path, tag: str) -> Path:
-    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
 class _StartOnArrival:
