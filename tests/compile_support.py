@@ -190,11 +190,15 @@ def assert_faithful(step, calls=two_batches, *, why=None, backend="eager", eager
     """The records and results are eager's, breaks or not. `why` is part of a reason for native."""
     expected = run(eager or step, calls, **options)
     got = run(step, calls, backend=backend, **options)
-    assert [*map(_without_resume_name, got.entries)] == expected.entries
+    assert without_resume_names(got.entries) == expected.entries
     assert_same_results(got, expected)
     if why:
         assert any(why in d.why for d in got.decisions if d.mode == "native"), got.decisions
     return got
+
+
+def without_resume_names(entries):
+    return [*map(_without_resume_name, entries)]
 
 
 def _without_resume_name(entry):

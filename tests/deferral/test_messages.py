@@ -12,6 +12,7 @@ from compile_support import (
     assert_dropped,
     assert_faithful,
     log,
+    needs_torch,
     operations,
     run,
 )
@@ -58,7 +59,7 @@ MESSAGES = [
 
 def define(body, parameters="x"):
     namespace = {"log": log, "torch": torch, "json": json, "math": math, "pprint": pprint}
-    namespace |= {"OPTIONS": OPTIONS, "__name__": "generated"}
+    namespace |= {"OPTIONS": OPTIONS}
     lines = "".join(f"    {line}\n" for line in body)
     exec(compile(f"def step({parameters}):\n{lines}", "generated.py", "exec"), namespace)
     return namespace["step"]
@@ -91,6 +92,9 @@ def test_built_on_an_earlier_line(message):
         ["def say(m): log.info('[0] ' + m)", "say(f'{x.sum().item()}')"],
         ["def say(*a, **k): log.info(*a, **k)", "say('%s', x.sum().item(), extra={'a': f'{x}'})"],
         ["m = f'{x.sum().item()}'", "if log.isEnabledFor(10): log.debug(m)", "log.info('end')"],
+        ["v = x.sum().item()", "def say(): log.info('%s', v)", "say()"],
+        ["v = x.sum().item()", "log.info(' '.join(f'{v * n}' for n in range(2)))"],
+        ["v = x.sum().item()", "log.info('%s', [w / v for w in x.tolist()])"],
         ["log.info('total', extra={'total': x.sum().item()})"],
     ],
 )
@@ -112,6 +116,9 @@ def test_statements_that_build_a_message(body):
         ["log.info(json.dumps({'n': n, 'rate': rate, 'tag': tag}))"],
         ["def say(*a): log.info(*a)", "say('%d %s', n, tag)"],
         ["log.info(tag)"],
+        ["log.info('step', extra=dict(n=n, tag=tag))"],
+        pytest.param(["def say(): log.info(tag)", "say()"], marks=needs_torch("2.9")),
+        pytest.param(["log.info(' '.join(f'{tag}{i}' for i in (1, 2)))"], marks=needs_torch("2.9")),
     ],
 )
 def test_scalars_that_are_only_logged_never_recompile(body):

@@ -26,6 +26,7 @@ _SEAMS = {
     "calls": "recognising log calls",
     "compilation": "keeping disabled calls out of the graph",
     "opcodes": "f-strings and operators in messages",
+    "closures": "messages built in comprehensions and nested functions",
     "exceptions": "logging an exception that is being handled",
     "dead_code": "removing tensor work that only dropped calls need",
     "failure": "naming the pending calls when a graph raises",

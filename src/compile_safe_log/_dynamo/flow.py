@@ -19,7 +19,7 @@ _LOG_WORDS = frozenset(
 )
 _ADDS_TO_CONTAINER = frozenset({"append", "extend", "insert", "add", "update", "setdefault"})
 _CHECKS_OR_UPDATES = re.compile(r"_assert\w*|_check\w*|[a-z]\w*_")
-_LOADS = ("LOAD_FAST", "LOAD_DEREF")
+_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 _STORES = ("STORE_FAST", "STORE_DEREF")
 _SINKS = ("STORE_", "POP_TOP", "POP_JUMP", "JUMP_IF", "RETURN_VALUE", "RAISE_", "DELETE_")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")

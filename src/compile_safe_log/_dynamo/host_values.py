@@ -27,6 +27,7 @@ from compile_safe_log._dynamo.peek import (
     is_unread,
     is_unread_scalar,
     items_of,
+    leaves,
     real_value,
     settled,
 )
@@ -89,7 +90,7 @@ def call_on_host(
     if is_a(function, MethodReference):
         return _method(trace, tx, function, args, kwargs)
     real = real_value(function)
-    if real is dict and not args and any(is_a(item, HostValue) for item in kwargs.values()):
+    if real is dict and not args and _are_for_logging(trace, tx, leaves(kwargs)):
         function.realize()
         return _dictionary(tx, kwargs)
     if id(real) not in _FUNCTIONS or not args:
@@ -216,6 +217,12 @@ def _method(
         shape = fake_of(receiver.realize()).shape if kind is Kind.READ else [None]
         result.step.has_fixed_length = all(type(length) is int for length in shape)
     return result
+
+
+def _are_for_logging(trace: Trace, tx: Any, items: Sequence[Any]) -> bool:
+    if any(is_a(item, HostValue) for item in items):
+        return True
+    return any(map(is_unread_scalar, items)) and evidence_of_logging(trace, tx) is Evidence.STRONG
 
 
 def _dictionary(tx: Any, items: Mapping[str, Any]) -> Any:
