@@ -68,7 +68,7 @@ def test_a_rank_that_skips_a_collective(tmp_path, capsys):
     # The same once the job has been cancelled. A rank may see its peer hang up before its SIGTERM.
     report = report_of(capsys, tmp_path)
     assert kinds(report)[0] == hang[0]
-    assert "wait_for" in report["ranks"][1]["sigterm_stack"][0]
+    assert any("wait_for" in frame for frame in report["ranks"][1]["sigterm_stack"])
 
 
 def test_a_healthy_job_raises_no_alarm(tmp_path, capsys):

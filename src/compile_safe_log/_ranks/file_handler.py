@@ -91,7 +91,7 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
 
     def _encode(self, record: logging.LogRecord) -> bytes:
         text = self.format(record)
-        if not text.isprintable() and not isinstance(self.formatter, RankFormatter):
+        if not isinstance(self.formatter, RankFormatter):
             text = formats.fold(text)
         return (text + "\n").encode("utf-8", "backslashreplace")
 

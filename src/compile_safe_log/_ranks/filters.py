@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from compile_safe_log._ranks.placement import current, stamp
+from compile_safe_log._ranks.placement import Stamp, current, stamp
 from compile_safe_log._settings.ranks import (
     RankList,
     RanksLike,
@@ -32,10 +32,15 @@ class RankFilter(logging.Filter):
         super().__init__()
         self._ranks = parse_ranks("ranks", ranks)
         self._all_errors = parse_switch("errors_from_all_ranks", str(errors_from_all_ranks))
+        self._last: tuple[Stamp | None, bool] = None, True
         current()  # a variable may have changed since the last record
 
     def filter(self, record: logging.LogRecord) -> bool:
-        listed = self._ranks.includes(*stamp(record))
+        numbers = stamp(record)
+        last_numbers, listed = self._last
+        if numbers is not last_numbers:
+            listed = self._ranks.includes(*numbers)
+            self._last = numbers, listed
         return listed or (self._all_errors and record.levelno >= logging.ERROR)
 
 

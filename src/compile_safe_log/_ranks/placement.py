@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
+from collections.abc import Callable
 from logging import LogRecord
 from multiprocessing import current_process
 from typing import Any
@@ -18,16 +20,25 @@ Stamp = tuple[int | None, int | None, int | None]
 _environment: Any = getattr(os.environ, "_data", os.environ)
 _RANK, _LOCAL_RANK = map(getattr(os.environ, "encodekey", str), ("RANK", "LOCAL_RANK"))
 
+_last_group: tuple[Callable[[], object], tuple[int, int]] = (lambda: None), (0, 1)
+
 
 def process_group() -> tuple[int, int] | None:
     """The rank and size of the default process group, if the program has made one."""
+    global _last_group
     distributed = sys.modules.get("torch.distributed")
     if distributed is None:
         return None
     try:
         group = distributed.group.WORLD
-        return None if group is None else (group.rank(), group.size())
-    except (AttributeError, RuntimeError):  # half imported, or built without distributed
+        if group is None:
+            return None
+        known, numbers = _last_group
+        if known() is not group:
+            numbers = group.rank(), group.size()
+            _last_group = weakref.ref(group), numbers  # a strong reference would keep its sockets
+        return numbers
+    except (AttributeError, RuntimeError, TypeError):  # half imported, or built without distributed
         return None
 
 

@@ -67,7 +67,6 @@ class Router:
         self._wrapper: Callable[..., None] | None = None
         self._wrapped = logging.Logger.callHandlers
         self._active = False
-        self.console.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
         """The router itself is the filter on the handlers, so `gate` can change under them."""
@@ -79,11 +78,12 @@ class Router:
         if self._wrapper is not None:
             return
         wrapped = self._wrapped = logging.Logger.callHandlers
+        is_stdlibs = getattr(wrapped, "__globals__", None) is vars(logging)
 
         def callHandlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if self._active:
-                self._route(logger, record)
-            wrapped(logger, record)
+            # Another library's wrapper underneath must see every record.
+            if not self._active or self._route(logger, record) or not is_stdlibs:
+                wrapped(logger, record)
 
         self._wrapper = logging.Logger.callHandlers = callHandlers  # type: ignore[method-assign,assignment]
 
@@ -98,24 +98,19 @@ class Router:
             logging.Logger.callHandlers = self._wrapped  # type: ignore[method-assign]
             self._wrapper = None
 
-    def _route(self, logger: logging.Logger, record: logging.LogRecord) -> None:
+    def _route(self, logger: logging.Logger, record: logging.LogRecord) -> bool:
+        """Returns whether `logging` has anything left to do."""
         stamp(record)
-        handlers: list[logging.Handler] = []
-        while True:
-            handlers += logger.handlers
-            if not logger.propagate or logger.parent is None:
-                break
+        handlers = logger.handlers
+        while logger.propagate and logger.parent is not None:
             logger = logger.parent
+            if logger.handlers:
+                handlers = handlers + logger.handlers if handlers else logger.handlers
         reaches_root = logger is logging.root
         if not reaches_root and _is_torch_side_channel(logger):
-            return
-        if not handlers and logging.lastResort:
-            handlers.append(logging.lastResort)
-        shown = False
-        for handler in handlers:
-            if handler is not self.console and self._gate_if_console(handler):
-                # A console handler on the root logger replaces ours, along with its level.
-                shown = shown or record.levelno >= handler.level or handler in logging.root.handlers
+            return True
+        has_others = len(handlers) != 1 or handlers[0] is not self.console
+        shown = has_others and self._others_show(handlers, record)
         # Bridges and queues hand a record to a second logger, perhaps in another process.
         fields: dict[str, Any] = record.__dict__
         was_shown = fields.get("_shown")
@@ -124,8 +119,20 @@ class Router:
             for sink in self.sinks:
                 if record.levelno >= sink.level and sink not in handlers:
                     sink.handle(record)
-        if reaches_root and not shown and not was_shown:
+        if reaches_root and not shown and not was_shown and self.gate.filter(record):
             self.console.show(record)
+        return has_others
+
+    def _others_show(self, handlers: list[logging.Handler], record: logging.LogRecord) -> bool:
+        """Gates each console handler on the way."""
+        if not handlers and logging.lastResort:
+            handlers = [logging.lastResort]
+        shown = False
+        for handler in handlers:
+            if handler is not self.console and self._gate_if_console(handler):
+                # A console handler on the root logger replaces ours, along with its level.
+                shown = shown or record.levelno >= handler.level or handler in logging.root.handlers
+        return shown
 
     def _gate_if_console(self, handler: logging.Handler) -> bool:
         if self in getattr(handler, "filters", ()):

@@ -138,7 +138,10 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
             trace = TraceId(self._next_id, self._epoch)
             self._next_id += 1
             site = self._sites.get(name) or self._add_site(name, name, f"span {name}")
-            self._append(site, time.time(), trace.id, 0, text, is_loose)
+            site.count += site.step
+            if (ring := self._usable_ring()) is not None:
+                text, now = site.label + text, time.time()
+                ring.append(now, trace.id, site.count, self._epoch, site.key, 0, text, is_loose)
         return trace
 
     def retire(
@@ -148,7 +151,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
 
         Takes a `TraceId`, an id and an epoch, or a bare id of the current epoch.
         """
-        if type(trace) is str and trace == _TRACED:
+        if _means_traced_span(trace):
             spans = self._traced_spans.get(threading.get_ident())
             return self.retire(spans.pop()) if spans else False
         span_id, epoch = _split(trace, reset_epoch)
@@ -174,6 +177,13 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         """A context manager that records an entry, and retires it on the way out."""
         return Span(self, name, fields)
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        if self.filters:
+            return super().handle(record)
+        with self.lock:  # type: ignore[union-attr]  # as the base class does, in fewer calls
+            self.emit(record)
+        return True
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             placement.stamp(record)
@@ -183,7 +193,11 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
                 line = f"{record.filename}:{record.lineno}"
                 site = self._add_site(where, line, f"log {line}")
             text = describe_record(record).encode("utf-8", "backslashreplace")
-            self._append(site, record.created, None, record.levelno, text)
+            site.count += site.step
+            ring = self._ring if _tracker.placement is self._placement else self._usable_ring()
+            if ring is not None:
+                text, level = site.label + text, record.levelno
+                ring.append(record.created, None, site.count, self._epoch, site.key, level, text)
         except RecursionError:
             raise
         except Exception:
@@ -194,21 +208,6 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         if site.step:
             self._sites[lookup] = site
         return site
-
-    def _append(
-        self,
-        site: _Site,
-        when: float,
-        span_id: int | None,
-        level: int,
-        text: bytes,
-        is_loose: bool = False,
-    ) -> None:
-        site.count += site.step
-        ring = self._ring if _tracker.placement is self._placement else self._usable_ring()
-        if ring is not None:
-            text = site.label + text
-            ring.append(when, span_id, site.count, self._epoch, site.key, level, text, is_loose)
 
     def _usable_ring(self) -> RingWriter | None:
         """The ring, after a fork, a `close()` or a change of rank. None if it cannot be had."""
@@ -295,6 +294,10 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
 
     def on_exit(self) -> None:
         self._end("exited")
+
+
+def _means_traced_span(trace: object) -> bool:
+    return type(trace) is str and trace == _TRACED
 
 
 def _split(trace: object, reset_epoch: int | None) -> tuple[int, int | None]:
