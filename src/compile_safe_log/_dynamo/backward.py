@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch._dynamo.compiled_autograd import AutogradCompilerInstance
 from torch._higher_order_ops import effects
 
 from compile_safe_log._dynamo import entry
@@ -22,6 +23,9 @@ _calls: list[tuple[str, list[object]]] = []
 
 def patch(patches: Patches) -> None:
     require(effects, "_register_effectful_op", "_EffectType")
+    # Older releases remove no nodes from the graph of compiled autograd.
+    if hasattr(AutogradCompilerInstance, "dce"):
+        patches.wrap(AutogradCompilerInstance, "dce", _keep_calls, "self")
 
 
 def run_in_graph(trace: Trace, tx: Any, call: Step) -> None:
@@ -42,6 +46,20 @@ def run_in_graph(trace: Trace, tx: Any, call: Step) -> None:
     _calls.append((plan_for(steps, inputs), [_fixed_value(trace, item) for item in inputs]))
     proxy = tx.output.create_proxy("call_function", _operator(), (tensors, len(_calls) - 1), {})
     proxy.node.meta["example_value"] = None
+
+
+def _keep_calls(wrapped: Any, compiler: Any, args: Any, kwargs: Any) -> Any:
+    """Compiled autograd drops the effect tokens of a compiled backward, and the ops that hold one."""
+    graph = compiler.fx_tracer.graph
+    for node in graph.find_nodes(op="call_function", target=effects.with_effects) if _calls else ():
+        if node.args[1] is _operator():
+            with graph.inserting_before(node):
+                graph.call_function(_operator(), node.args[2:])
+            for user in list(node.users):
+                user.replace_all_uses_with(node.args[0])
+                graph.erase_node(user)
+            graph.erase_node(node)
+    return wrapped(*args, **kwargs)
 
 
 def _fixed_value(trace: Trace, item: Input) -> object:

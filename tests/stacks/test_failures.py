@@ -1,0 +1,72 @@
+"""When the graph, a handler or an argument raises."""
+
+import io
+import logging
+import sys
+
+import pytest
+import torch
+from compile_support import log
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_graph_that_raises_names_the_pending_calls(caplog, backend):
+    def step(x, index):
+        for _ in range(3):
+            log.info("looking up %d rows", 2)
+        log.warning(f"largest index {index.max().item()}")
+        return x[index]
+
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    compiled(torch.ones(3), torch.tensor([0, 1]))
+    caplog.clear()
+    with pytest.raises(IndexError, match="out of bounds") as caught:
+        compiled(torch.ones(3), torch.tensor([0, 9]))
+    (notice,) = caplog.messages
+    line = step.__code__.co_firstlineno + 2
+    assert f"{__file__}:{line}: Logger.info: looking up 2 rows (3 times)" in notice
+    assert "largest index <number>" in notice
+    if sys.version_info >= (3, 11):
+        assert notice in caught.value.__notes__
+
+    caplog.clear()
+    compiled(torch.ones(3), torch.tensor([2, 2]))
+    assert caplog.messages == ["looking up 2 rows"] * 3 + ["largest index 2"]
+
+
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError("no text")
+
+
+def test_a_failing_str_is_reported_by_logging_and_the_step_goes_on(capsys, monkeypatch):
+    thing, stream = Unprintable(), io.StringIO()
+    log.addHandler(logging.StreamHandler(stream))
+    monkeypatch.setattr(log, "propagate", False)
+
+    def step(x):
+        log.info("%s", thing)
+        log.info("next")
+        return x + 1
+
+    assert torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1)).item() == 2
+    assert stream.getvalue() == "next\n"
+    assert "RuntimeError: no text" in capsys.readouterr().err
+
+
+def test_a_handler_that_raises_reaches_the_caller_and_costs_no_side_effect():
+    class Raising(logging.Handler):
+        def emit(self, record):
+            raise OSError("disk full")
+
+    steps = []
+
+    def step(x):
+        steps.append("begun")
+        log.info("text")
+        return x + 1
+
+    log.addHandler(Raising())
+    with pytest.raises(OSError, match="disk full"):
+        torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1))
+    assert steps == ["begun"]
