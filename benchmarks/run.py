@@ -98,7 +98,7 @@ def parse_arguments() -> argparse.Namespace:
         help="may be repeated; default: both on CUDA",
     )
     add("--threads", type=positive, default=1, metavar="N", help="CPU threads (default: 1)")
-    add("--timeout", type=positive, default=300, metavar="SECONDS", help="for one compilation")
+    add("--timeout", type=positive, default=600, metavar="SECONDS", help="for one compilation")
     add("--output", type=Path, default=Path("build/benchmark"), metavar="DIR")
     args = parser.parse_args()
 

@@ -24,6 +24,7 @@ from compiled.contenders import CONTENDERS
 from compiled.workloads import WORKLOADS
 
 _TURN_SECONDS = 0.02
+_AT_ONCE = min(4, os.cpu_count() or 1)
 _DECIMAL = re.compile(r"-?\d+\.\d+")
 
 
@@ -99,13 +100,19 @@ class Race:
         return self._entries
 
     def _compile_untimed(self, contenders: list[str]) -> None:
-        # Plain shares no graph with the unbroken contenders, so it compiles beside them.
+        # Plain shares no graph with the others, so it compiles beside them. Most of those wait for
+        # the kernels of `deleted`, and then go several at a time.
         if "plain" in contenders:
             self._launch("plain", is_cold=False)
-        for name in sorted(contenders, key=lambda name: name == "plain"):
-            if name != "plain":
+        first = [name for name in contenders if name in ("eager", "deleted")]
+        rest = [name for name in contenders if name not in (*first, "plain")]
+        for batch in (first, *(rest[n : n + _AT_ONCE] for n in range(0, len(rest), _AT_ONCE))):
+            for name in batch:
                 self._launch(name, is_cold=False)
-            self._await(name, is_cold=False)
+            for name in batch:
+                self._await(name, is_cold=False)
+        if "plain" in contenders:
+            self._await("plain", is_cold=False)
 
     def _launch(self, name: str, is_cold: bool) -> None:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))

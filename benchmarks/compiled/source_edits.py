@@ -11,7 +11,7 @@ def remove_log_lines(module: types.ModuleType, *, by_hand: bool) -> Callable[[],
     """Delete each `logger.x(...)` statement in the module's functions.
 
     With `by_hand`, the statement hands out the values that it would show instead, and the function
-    returned here runs the real statements on them, to be called after the step.
+    returned here runs the real statements on them, to be called after the model.
     """
     editor = _Editor(module, by_hand)
     tree = ast.fix_missing_locations(editor.visit(ast.parse(inspect.getsource(module))))

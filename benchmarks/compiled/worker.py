@@ -105,7 +105,8 @@ class Trial:
 
     def time_steps(self, steps: int) -> float:
         step = self._step
-        step()  # another process has just had the CPU's caches
+        if steps > 1:  # another process has just had the CPU's caches, which a short step feels
+            step()
         self._synchronise()
         started = time.perf_counter()
         for _ in range(steps):

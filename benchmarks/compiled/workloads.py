@@ -43,12 +43,16 @@ def _build_model(builder, batch, logs_in, form, _):
     log_pending = remove_log_lines(module, by_hand=form == BY_HAND)
     model, step = builder(batch)
 
-    def step_then_log(compiled):
-        result = step(compiled)
+    if form == DELETED:
+        return model, step
+
+    # After each call, not each step: Dynamo guards on the length of the pending list.
+    def call_then_log(compiled, *arguments, **keywords):
+        result = compiled(*arguments, **keywords)
         log_pending()
         return result
 
-    return model, step_then_log if form == BY_HAND else step
+    return model, lambda compiled: step(functools.partial(call_then_log, compiled))
 
 
 # Each model's own module, then the one that holds its log line if that is another.
