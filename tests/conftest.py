@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -15,3 +16,10 @@ for name in list(os.environ):
         "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE",
     ):
         del os.environ[name]
+
+
+def pytest_collection_modifyitems(items):
+    if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))):
+        for item in items:
+            if "inductor" in item.name:
+                item.add_marker(pytest.mark.skip(reason="Inductor needs a C++ compiler"))

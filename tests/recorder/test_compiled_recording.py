@@ -29,6 +29,13 @@ def record_and_retire(recorder, x, step):
         recorder.retire(trace)
 
 
+def retire_by_fields(recorder, x, step):
+    first, second = recorder.record("first"), recorder.record("second")
+    recorder.retire(first.id, first.reset_epoch)
+    recorder.retire(second.id)
+    return x.sin()
+
+
 def reset(recorder, x, step):
     with recorder.span("stale"):
         recorder.reset()
@@ -48,7 +55,9 @@ def entries_left_by(function, folder):
     ]
 
 
-@pytest.mark.parametrize(("function", "count"), [(spans, 20), (record_and_retire, 4), (reset, 8)])
+@pytest.mark.parametrize(
+    ("function", "count"), [(spans, 20), (record_and_retire, 4), (retire_by_fields, 8), (reset, 8)]
+)
 def test_recorder_calls_cause_no_break_and_land_in_the_ring(tmp_path, function, count):
     import torch
 
@@ -63,3 +72,30 @@ def test_recorder_calls_cause_no_break_and_land_in_the_ring(tmp_path, function, 
     eager = entries_left_by(function, tmp_path / "eager")
     assert entries_left_by(compiled, tmp_path / "compiled") == eager
     assert (len(eager), len(graphs)) == (count, 1)
+
+
+def uses_results(recorder, x, step):
+    trace = recorder.record("unpacked")
+    y = x.sin()
+    return y.cos() if recorder.retire(*trace) else y
+
+
+def breaks_in_a_span(recorder, x, step):
+    import torch
+
+    with recorder.span("broken", total=x.sum()):
+        torch._dynamo.graph_break()
+    return x.sin()
+
+
+@pytest.mark.parametrize("function", [uses_results, breaks_in_a_span])
+def test_calls_that_cannot_be_deferred_run_in_place_and_uncompiled(tmp_path, function):
+    import torch
+
+    torch.compiler.reset()
+    eager = entries_left_by(function, tmp_path / "eager")
+    with compile_safe_log.count_graph_breaks() as report:
+        compiled = entries_left_by(torch.compile(function, backend="eager"), tmp_path / "compiled")
+    assert compiled == eager
+    assert {item.filename for item in report.breaks} == {__file__}
+    assert report.graphs > 0 or function is breaks_in_a_span

@@ -1,4 +1,4 @@
-"""Run under torchrun: each scenario trains with and without its log lines, and saves what it saw."""
+"""Run under torchrun: each scenario trains with and without log lines, and saves what it saw."""
 
 import datetime
 import logging

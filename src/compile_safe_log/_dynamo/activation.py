@@ -30,6 +30,7 @@ _SEAMS = {
     "exceptions": "logging an exception that is being handled",
     "dead_code": "removing tensor work that only dropped calls need",
     "failure": "naming the pending calls when a graph raises",
+    "own_frames": "keeping the package's handlers from being compiled",
     "region_reuse": "calls under nested_compile_region",
     "backward": "calls in an autograd.Function's backward",
 }

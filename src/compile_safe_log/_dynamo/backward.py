@@ -49,7 +49,7 @@ def run_in_graph(trace: Trace, tx: Any, call: Step) -> None:
 
 
 def _keep_calls(wrapped: Any, compiler: Any, args: Any, kwargs: Any) -> Any:
-    """Compiled autograd drops the effect tokens of a compiled backward, and the ops that hold one."""
+    """Compiled autograd drops a compiled backward's effect tokens, and the ops that take one."""
     graph = compiler.fx_tracer.graph
     for node in graph.find_nodes(op="call_function", target=effects.with_effects) if _calls else ():
         if node.args[1] is _operator():

@@ -11,7 +11,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from compile_safe_log._dynamo import host_values, log_calls, loggers, regions
 from compile_safe_log._dynamo.call_stack import site_of
 from compile_safe_log._dynamo.evidence import may_speculate
-from compile_safe_log._dynamo.expressions import UNKNOWN
+from compile_safe_log._dynamo.expressions import UNKNOWN, Step
 from compile_safe_log._dynamo.patches import Patches
 from compile_safe_log._dynamo.peek import constant_value, is_a, real_value, settled
 from compile_safe_log._dynamo.speculative import HostValue, MethodReference
@@ -100,6 +100,8 @@ def _load_attribute(wrapped: Any, tx: Any, positional: Any, named: Any) -> None:
 def _attribute(trace: Trace, tx: Any, owner: Any, name: str, load: Callable[[], None]) -> Any:
     """The attribute if it is one of ours, else None. `load` has Dynamo push its own answer."""
     owner = settled(owner)
+    if is_a(owner, HostValue) and name in owner.step.fields:
+        return host_values.record(trace, tx, Step([owner.step, f".{name}"]))
     receiver = receiver_value(owner)
     callee = None
     if receiver is UNKNOWN:

@@ -136,6 +136,8 @@ class Capture:
                 return self._exception(variable, kind)
         elif value is not UNKNOWN and variable.source is not None:
             return self.by_reference(value, variable.source)
+        elif _is_layout(value):
+            return constant(value)
         elif type(variable).__name__ == "FetchedLogger":
             return self.by_reference(value, None)
         elif isinstance(value := _constant_or_unknown(variable), _IMMUTABLE):
@@ -187,6 +189,14 @@ class Capture:
         error = call("k.exception", parts, {})
         error.preview = kind.__name__ + parts[1].preview
         return error
+
+
+def _is_layout(value: object) -> bool:
+    """A DTensor's mesh and placements never change, and the tensor's guard covers them."""
+    return any(
+        base.__name__ in ("DeviceMesh", "Placement") and base.__module__.startswith("torch.")
+        for base in type(value).__mro__
+    )
 
 
 def _is_array(value: object) -> bool:

@@ -74,6 +74,7 @@ class Step(Slot):
     is_call: bool = False
     must_run: bool = False
     has_fixed_length: bool = False  # a list as long as its example, on every step
+    fields: Sequence[str] = ()  # the attributes that its result is known to have
     outer_frames: int = 0
     handling: Value | None = None  # the exception in whose `except` block it runs
     context: Value | None = None  # the context manager that it runs under

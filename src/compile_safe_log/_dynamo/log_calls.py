@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from torch._dynamo import variables
-from torch._dynamo.exc import TorchRuntimeError
+from torch._dynamo.exc import TorchRuntimeError, Unsupported
 
 from compile_safe_log._dynamo import call_stack, expressions, hazards, loggers, regions
 from compile_safe_log._dynamo.capture import Capture, constant
@@ -43,7 +43,7 @@ def trace_call(trace: Trace, tx: Any, target: Target) -> Any:
         target.function.realize()  # for Dynamo's guard on it
     result = variables.ConstantVariable.create(None)
     try:
-        _check_result(tx, target)
+        _check_result(trace, tx, target)
         if choice.mode == "drop":
             # Else a frame with no tensor work would be skipped, run eagerly, and log.
             trace.output.root_tx.inconsistent_side_effects = True
@@ -55,6 +55,8 @@ def trace_call(trace: Trace, tx: Any, target: Target) -> Any:
     except Refusal as refusal:
         publish_native(tx, callee, refusal)
         _hand_back_text(trace, tx, target, refusal)
+        if callee.family == "recorder":  # Dynamo must not trace its clocks and files
+            raise Unsupported(f"{callee.label} cannot be deferred: {refusal.why}") from None
         raise
     trace.decisions[decision_at(tx, callee, choice)] = None
     return result
@@ -90,9 +92,13 @@ def _level_names(trace: Trace, target: Target) -> list[str]:
     return [] if level is None else [str(logging.getLevelName(level)).lower()]
 
 
-def _check_result(tx: Any, target: Target) -> None:
+def _check_result(trace: Trace, tx: Any, target: Target) -> None:
     callee = target.callee
-    if callee.family == "recorder" or call_stack.discards_result(tx):
+    if callee.family == "recorder":  # its result may go to other deferred calls
+        if call_stack.site_of(tx) in trace.memory.denied:
+            raise refusals.result_is_used()
+        return
+    if call_stack.discards_result(tx):
         return
     if callee.family != "deferred":
         if not callee.returns_none:
@@ -151,6 +157,8 @@ def _defer(trace: Trace, tx: Any, target: Target) -> HostValue:
 
     step = Step(value.pieces, is_call=True, must_run=True, handling=handling, is_in_try=is_in_try)
     step.preview = f"{callee.label}: {_preview(args, kwargs)}"
+    if callee.label == "recorder.record":
+        step.fields = "id", "reset_epoch"
     if "stack_info" in kwargs and callee.logger is not None:
         receiver = target.receiver
         logger = constant(callee.logger) if receiver is None else capture(receiver)
