@@ -1,0 +1,19 @@
+"""`nox` runs the tests on each supported release of PyTorch, each on another Python."""
+
+import nox
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.error_on_missing_interpreters = True
+
+MATRIX = {"2.6.0": "3.10", "2.9.1": "3.12", "2.13.0": "3.11", "2.16.*": "3.13"}
+
+
+@nox.session
+@nox.parametrize(
+    "python,torch",
+    [(python, torch) for torch, python in MATRIX.items()],
+    ids=[f"torch-{torch.rpartition('.')[0]}" for torch in MATRIX],
+)
+def tests(session: nox.Session, torch: str) -> None:
+    session.install(f"torch=={torch}", "-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})
+    session.run("pytest", *(session.posargs or ["-n", "2"]))
