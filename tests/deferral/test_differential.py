@@ -52,8 +52,8 @@ def check_smooth(body):
     compile_safe_log.install("print=defer")
     got = observe(body, backend="eager")
     assert_agree(got, observe(body))
-    assert got.breaks == []
-    assert len(got.graphs) == 1 or "box.count" in body
+    if torch.__version__ >= "2.13":  # older releases look at the contents of closures
+        assert (got.breaks, len(got.graphs)) == ([], 1)
 
 
 def check_rough(body):

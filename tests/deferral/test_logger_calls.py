@@ -74,7 +74,7 @@ class Phase(enum.Enum):
         lambda x: Pair(x.min(), x.max()),
         lambda x: x.max(dim=0),
         lambda x: collections.OrderedDict(a=x),
-        lambda x: {"a": x, 2: [x + 1]}.items(),
+        pytest.param(lambda x: {"a": x, 2: [x + 1]}.items(), marks=needs_torch("2.9")),
         lambda x: ({1}, frozenset({2}), slice(1, 2), range(3), (), [], {}),
         lambda x: (Phase.TRAIN, Pair, type(x), torch.relu),
         lambda x: x.numpy() * 2,

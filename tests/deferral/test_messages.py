@@ -89,7 +89,10 @@ def test_built_on_an_earlier_line(message):
         ["v = x.sum().item()", "log.info(v)", "log.warning(f'{v:.1f} again')"],
         ["def text(t): return f'{t.sum().item():.2f}'", "log.info(text(x))"],
         ["def text(t): return f'{t.sum().item():.2f}'", "m = text(x)", "log.info(m)"],
-        ["def say(m): log.info('[0] ' + m)", "say(f'{x.sum().item()}')"],
+        pytest.param(
+            ["def say(m): log.info('[0] ' + m)", "say(f'{x.sum().item()}')"],
+            marks=needs_torch("2.9"),
+        ),
         ["def say(*a, **k): log.info(*a, **k)", "say('%s', x.sum().item(), extra={'a': f'{x}'})"],
         ["m = f'{x.sum().item()}'", "if log.isEnabledFor(10): log.debug(m)", "log.info('end')"],
         ["v = x.sum().item()", "def say(): log.info('%s', v)", "say()"],
@@ -117,8 +120,10 @@ def test_statements_that_build_a_message(body):
         ["def say(*a): log.info(*a)", "say('%d %s', n, tag)"],
         ["log.info(tag)"],
         ["log.info('step', extra=dict(n=n, tag=tag))"],
-        pytest.param(["def say(): log.info(tag)", "say()"], marks=needs_torch("2.9")),
-        pytest.param(["log.info(' '.join(f'{tag}{i}' for i in (1, 2)))"], marks=needs_torch("2.9")),
+        pytest.param(["def say(): log.info(tag)", "say()"], marks=needs_torch("2.13")),
+        pytest.param(
+            ["log.info(' '.join(f'{tag}{i}' for i in (1, 2)))"], marks=needs_torch("2.13")
+        ),
     ],
 )
 def test_scalars_that_are_only_logged_never_recompile(body):
@@ -133,6 +138,7 @@ def test_scalars_that_are_only_logged_never_recompile(body):
 STEP = 0
 
 
+@needs_torch("2.9")
 def test_attributes_and_globals_that_are_only_logged_never_recompile():
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -177,6 +183,8 @@ def test_sizes_are_not_specialised(message):
         ["v = x.sum().item()", "log.info(v)", "return x * 2 if v > 6 else x"],
         ["v = x.sum().item()", "log.info(v)", "return x * v"],
         ["v = f'{x}'", "log.info(v)", "return x + 1, v"],
+        ["v = '{}'.format(x)", "log.info('text')", "x.mul_(2)", "return x + 1, v"],
+        ["v = f'{x}'", "x.mul_(2)", "log.info(v)", "return x + 1, v"],
         ["v = x.numpy()", "x.mul_(2)", "log.info('%s', v)", "return x + 1"],
         ["v = x.tolist()", "v.append(1)", "log.info(v)", "return x + 1"],
         ["v = x.tolist()", "w = v", "v += [1]", "log.info(w)", "return x + 1"],

@@ -180,6 +180,7 @@ def test_an_argument_that_may_raise_in_a_try():
     assert_faithful(step)
 
 
+@needs_torch("2.13")
 def test_a_try_in_a_caller_counts():
     log.addFilter(refuse)
 

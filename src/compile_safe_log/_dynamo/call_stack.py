@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.variables import functions
 
 from compile_safe_log._dynamo.expressions import UNKNOWN, Site
 from compile_safe_log._dynamo.peek import bound_method, real_value, settled
@@ -77,6 +78,12 @@ def is_in_returned_generator(tx: Any) -> bool:
     root = tx.output.root_tx
     is_returning = root.current_instruction.opname.startswith("RETURN_")
     return bool(tx.output.should_exit or (tx is not root and is_returning))
+
+
+def is_in_unrolled_generator(tx: Any) -> bool:
+    """Older releases run a generator to its end as soon as it is made."""
+    is_lazy = hasattr(functions, "LocalGeneratorObjectVariable")
+    return not is_lazy and any(bytecode.suspends(frame.f_code) for frame in translators(tx))
 
 
 def contexts(tx: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
-from compile_safe_log._dynamo import host_values, log_calls, loggers, regions
+from compile_safe_log._dynamo import host_values, late_text, log_calls, loggers, regions
 from compile_safe_log._dynamo.call_stack import site_of
 from compile_safe_log._dynamo.evidence import may_speculate
 from compile_safe_log._dynamo.expressions import UNKNOWN, Step
@@ -34,6 +34,7 @@ def _call_function(wrapped: Any, tx: Any, positional: Any, named: Any) -> None:
         return
     function, args, kwargs = positional
     function, args = settled(function), list(args)
+    late_text.break_if_marked(trace, tx)
     first_new_step = len(trace.steps)
     refusal = None
     try:
@@ -54,6 +55,7 @@ def _call_function(wrapped: Any, tx: Any, positional: Any, named: Any) -> None:
         raise
     finally:
         trace.calling.pop(tx, None)
+    late_text.watch(trace, tx, tx.stack[-1] if tx.stack else None)
     if len(trace.steps) > first_new_step:
         regions.hoist_finished(trace, tx, first_new_step)
 

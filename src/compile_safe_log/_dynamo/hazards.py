@@ -23,6 +23,8 @@ def check(trace: Trace, tx: Any, target: Target) -> None:
         raise refusal
     if call_stack.is_in_returned_generator(tx):
         raise refusals.inside("in a generator that outlives the graph")
+    if call_stack.is_in_unrolled_generator(tx):
+        raise refusals.needs_seam("a call in a generator")
     if call_stack.is_in_cached_function(trace, tx):
         raise refusals.inside_cache()
     regions.check(trace, tx)

@@ -13,10 +13,8 @@ from typing import Any
 
 from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import create_instruction
-from torch._dynamo.exc import Unsupported
 
-from compile_safe_log import _decisions
-from compile_safe_log._dynamo import expressions
+from compile_safe_log._dynamo import expressions, late_text
 from compile_safe_log._dynamo.call_stack import may_catch, path_of, site_of
 from compile_safe_log._dynamo.capture import Capture
 from compile_safe_log._dynamo.evidence import Evidence, evidence_of_logging, may_speculate
@@ -122,9 +120,7 @@ def put_off(
     is_safe: bool = False,
 ) -> HostValue | None:
     """`is_safe` says that what works on one tensor or number works on all of its type and shape."""
-    if trace.memory.breaks and (native := trace.memory.breaks.get(site_of(tx))):
-        _decisions.publish(native)
-        raise Unsupported(f"Text for a log call that is left to PyTorch: {native.why}")
+    late_text.break_if_marked(trace, tx)
     operands = [settled(operand) for operand in (*args, *kwargs.values())]
     evidence = Evidence.STRONG
     is_common = False

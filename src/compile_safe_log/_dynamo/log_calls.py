@@ -9,14 +9,14 @@ from typing import Any
 from torch._dynamo import variables
 from torch._dynamo.exc import TorchRuntimeError, Unsupported
 
-from compile_safe_log._dynamo import call_stack, expressions, hazards, loggers, regions
+from compile_safe_log._dynamo import call_stack, expressions, hazards, late_text, loggers, regions
 from compile_safe_log._dynamo.capture import Capture, constant
 from compile_safe_log._dynamo.expressions import UNKNOWN, Step, Value
 from compile_safe_log._dynamo.guards import guard
 from compile_safe_log._dynamo.host_values import record
 from compile_safe_log._dynamo.modes import decision_at, mode_of, publish_native
 from compile_safe_log._dynamo.patches import active_seams
-from compile_safe_log._dynamo.peek import is_a, is_tensor, leaves, real_value, settled
+from compile_safe_log._dynamo.peek import is_a, is_tensor, leaves, real_value
 from compile_safe_log._dynamo.speculative import HostValue
 from compile_safe_log._dynamo.targets import Target
 from compile_safe_log._dynamo.trace import Trace
@@ -53,30 +53,13 @@ def trace_call(trace: Trace, tx: Any, target: Target) -> Any:
         elif callee.family == "recorder":
             result = deferred
     except Refusal as refusal:
-        publish_native(tx, callee, refusal)
-        _hand_back_text(trace, tx, target, refusal)
+        native = publish_native(tx, callee, refusal)
+        late_text.hand_back(trace, tx, _arguments(target), refusal, native)
         if callee.family == "recorder":  # Dynamo must not trace its clocks and files
             raise Unsupported(f"{callee.label} cannot be deferred: {refusal.why}") from None
         raise
     trace.decisions[decision_at(tx, callee, choice)] = None
     return result
-
-
-def _hand_back_text(trace: Trace, tx: Any, target: Target, refusal: Refusal) -> None:
-    """Trace again if a refused call's text is the obstacle, and can be made in another way."""
-    site, arguments = call_stack.site_of(tx), _arguments(target)
-    for leaf in arguments:
-        if is_a(leaf, HostValue) and leaf.step.refusal is refusal:
-            # Dynamo may do better with it than we did, as by tracing a `__str__`.
-            steps = [slot for slot in expressions.upstream([leaf.step]) if isinstance(slot, Step)]
-            trace.memory.text_sites.setdefault(site, []).extend(s.site for s in steps if s.refusal)
-            leaf.realize()
-    is_put_off = any(is_a(settled(leaf), variables.StringFormatVariable) for leaf in arguments)
-    if is_put_off and (sites := trace.memory.text_sites.pop(site, None)):
-        # Dynamo would format it at the break, before it applies the frame's changes to objects.
-        native = decision_at(tx, target.callee, Choice("native", refusal.why, refusal.advice))
-        trace.memory.breaks.update(dict.fromkeys(sites, native))
-        trace.restart()
 
 
 def _arguments(target: Target) -> list[Any]:
@@ -189,8 +172,11 @@ def _function(capture: Capture, target: Target) -> Value:
 
 def _handled_exception(capture: Capture, target: Target, kwargs: dict[str, Value]) -> Value | None:
     """What `sys.exc_info()` must give during the call. A stdlib call is just handed it."""
-    callee, stack = target.callee, capture.tx.exn_vt_stack
-    if len(stack) == 0 or callee.family in ("print", "warnings", "tqdm", "recorder"):
+    callee = target.callee
+    # Older releases keep a stack for each frame.
+    stacks = (frame.exn_vt_stack for frame in call_stack.translators(capture.tx))
+    stack = next((stack for stack in stacks if len(stack)), None)
+    if stack is None or callee.family in ("print", "warnings", "tqdm", "recorder"):
         return None
     wanted = kwargs.get("exc_info", expressions.literal(callee.names[0] == "exception")).literal
     is_plain = callee.is_stdlib and callee.logger is callee.receiver

@@ -53,8 +53,10 @@ def decision_at(tx: Any, callee: Callee, choice: Choice) -> _decisions.Decision:
     return _decisions.Decision(scope.filename, line_of(tx), scope.name, callee.label, *choice)
 
 
-def publish_native(tx: Any, callee: Callee, refusal: Refusal) -> None:
-    _decisions.publish(decision_at(tx, callee, Choice("native", refusal.why, refusal.advice)))
+def publish_native(tx: Any, callee: Callee, refusal: Refusal) -> _decisions.Decision:
+    decision = decision_at(tx, callee, Choice("native", refusal.why, refusal.advice))
+    _decisions.publish(decision)
+    return decision
 
 
 def _is_ignored(callee: Callee) -> bool:

@@ -15,7 +15,7 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 
 from compile_safe_log import _decisions
-from compile_safe_log._dynamo import entry, mutations
+from compile_safe_log._dynamo import entry, late_text, mutations
 from compile_safe_log._dynamo.expressions import (
     Input,
     Step,
@@ -58,9 +58,9 @@ def _compile_subgraph(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
     if trace.is_restarting:
         trace.restart()
     if trace.doubtful_sites and not trace.has_logged:
-        trace.deny(
-            trace.doubtful_sites
-        )  # code that does not log must compile as it does without us
+        trace.deny(trace.doubtful_sites)  # code that never logs must compile as without us
+    if trace.has_logged:
+        late_text.mark_stale(trace)
     if steps := needed_steps(trace.steps):
         # With nested graph breaks this is not the root frame, but it is the one whose list is read.
         tx = args[0] if args else kwargs["tx"]

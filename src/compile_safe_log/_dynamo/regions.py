@@ -142,6 +142,8 @@ def _widen(tx: Any, tracer: Any, node: Any, modules: list[Any], tensors: list[In
     node.meta["example_value"] = (*examples, *added)
     for item, copy, fake in zip(tensors, copies, fakes, strict=True):
         item.variable = snapshots.element_of(tx, node, outputs.index(copy), fake)
+        if kind == _REUSED:  # on older releases, each of its outputs comes to require a gradient
+            item.variable = item.variable.call_method(tx, "detach", [], {})
 
 
 def _add_outputs(graph: Any, nodes: list[Any], *, is_nested: bool) -> tuple[Any, ...]:
@@ -200,7 +202,7 @@ def _node_of(tx: Any, tracer: Any) -> tuple[Any, list[Any]]:
             names = [item.target for item in node.all_input_nodes if item.op == "get_attr"]
             modules = [tx.output.nn_modules.get(name) for name in names]
             modules = [module for module in modules if isinstance(module, torch.fx.GraphModule)]
-            is_shared = _kind(tracer) == _REUSED and node.target is tracer.source_target
+            is_shared = _kind(tracer) == _REUSED and node.target is _operator(tracer)
             if is_shared or any(module.graph is tracer.graph for module in modules):
                 return node, modules
     raise refusals.needs_seam(f"a tensor that is logged under {_kind(tracer)}")
@@ -214,5 +216,11 @@ def _open_regions(trace: Trace) -> Iterator[Any]:
 
 
 def _kind(tracer: Any) -> str:
-    target = tracer.source_target
+    target = _operator(tracer)
     return str(getattr(target, "__name__", target))
+
+
+def _operator(tracer: Any) -> Any:
+    if hasattr(tracer, "source_target"):
+        return tracer.source_target
+    return tracer.source_fn_stack[-1][1] if tracer.source_fn_stack else None

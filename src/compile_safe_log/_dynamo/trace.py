@@ -34,7 +34,7 @@ class Memory:
     refused: dict[Site, Refusal] = field(default_factory=dict)
     # The text that a refused call was handed, and the text that must be made outside any graph.
     text_sites: dict[Site, list[Site]] = field(default_factory=dict)
-    breaks: dict[Site, Decision] = field(default_factory=dict)
+    breaks: dict[Site, Decision | None] = field(default_factory=dict)
 
 
 class Trace:
@@ -47,6 +47,7 @@ class Trace:
         self.has_logged = False
         self.is_restarting = False
         self.doubtful_sites: list[Site] = []  # of host values with little sign of being logged
+        self.late_text: list[tuple[Site, Any, int]] = []  # tensors in text, with their versions
         self.spare_nodes: list[Any] = []  # to be removed from the graph if nothing uses them
         self.calling: dict[Any, Any] = {}  # what each translator is calling now
         self.flows: dict[CodeType, Flow] = {}  # not kept longer: Dynamo rewrites the instructions
