@@ -312,6 +312,18 @@ def test_work_for_a_call_that_will_not_run_stays_out_of_the_graph(mode, method):
     assert operations(run(step, backend="eager", fullgraph=True).graphs[0]) == ["add"]
 
 
+def test_a_tensor_is_copied_again_only_after_it_may_have_changed():
+    def step(x):
+        y = x + 1
+        for change in (y.abs, y[1:].neg_, y.data.zero_, y.sum):
+            log.info("%s", y)
+            change()
+        log.info("%s", y)
+        return y * 2
+
+    assert operations(assert_deferred(step).graphs[0]).count("clone") == 3
+
+
 def test_dropping_keeps_work_that_has_effects():
     norm = torch.nn.BatchNorm1d(1)
 

@@ -35,6 +35,13 @@ def line_of(tx: Any) -> int:
     return int(getattr(positions, "lineno", None) or tx.lineno)
 
 
+def place_of(tx: Any) -> Path:
+    """The innermost frame alone, for a step that looks no further. It saves calls on every step."""
+    frames = list(translators(tx))
+    frame = next((frame for frame in frames if not is_dynamo_code(frame.f_code)), frames[-1])
+    return ((Scope.of(frame.f_code, frame.f_globals), line_of(frame)),)
+
+
 def path_of(trace: Trace, tx: Any) -> Path:
     """The frames that eager code would have on its stack, from the compiled function down."""
     path: list[tuple[Scope, int]] = []

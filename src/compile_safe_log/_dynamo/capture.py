@@ -76,13 +76,14 @@ class Capture:
         if is_changed(self.trace, reach):
             return Value(refusal=refusals.changed_object(f"state of a {type(value).__name__}"))
         is_scalar = type(value) in (int, float, bool, str, type(None))
-        return Input(
+        item = Input(
             example=value if is_scalar else UNKNOWN,
             preview=f"<{type(value).__name__}>",
             origin=source,
             real=value,
             live_tensors=reach.tensors,
         )
+        return self.trace.references.setdefault((source, id(value)), item)
 
     def _capture(self, variable: Any) -> Value:
         if is_a(variable, HostValue):

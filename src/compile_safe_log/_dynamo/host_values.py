@@ -15,7 +15,7 @@ from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import create_instruction
 
 from compile_safe_log._dynamo import expressions, late_text
-from compile_safe_log._dynamo.call_stack import may_catch, path_of, site_of
+from compile_safe_log._dynamo.call_stack import may_catch, place_of, site_of
 from compile_safe_log._dynamo.capture import Capture
 from compile_safe_log._dynamo.evidence import Evidence, evidence_of_logging, may_speculate
 from compile_safe_log._dynamo.expressions import UNKNOWN, Step, Value
@@ -160,7 +160,8 @@ def put_off(
 
 
 def record(trace: Trace, tx: Any, step: Step) -> HostValue:
-    step.path, step.site, step.region = path_of(trace, tx), site_of(tx), trace.region
+    step.site, step.region = site_of(tx), trace.region
+    step.path = step.path or place_of(tx)
     trace.steps.append(step)
     return HostValue(trace, step)
 

@@ -146,8 +146,12 @@ def _defer(trace: Trace, tx: Any, target: Target) -> HostValue:
         receiver = target.receiver
         logger = constant(callee.logger) if receiver is None else capture(receiver)
         step.context = expressions.call("k.eager_stack", [logger], {})
+    # `logging` skips its own frames, which are here if Dynamo has entered a refused adapter.
+    own_frames = sum(frame.f_globals is vars(logging) for frame in call_stack.translators(tx))
+    if (depth := _frames_seen(target) + own_frames) > 1:
+        step.path = call_stack.path_of(trace, tx)
+        step.outer_frames = max(0, depth - len(step.path))
     result = record(trace, tx, step)
-    step.outer_frames = max(0, _frames_seen(target) - len(step.path))
     if regions.is_in_backward(trace, tx):
         from compile_safe_log._dynamo import backward
 
@@ -204,8 +208,13 @@ def _frames_seen(target: Target) -> int:
     level = 1 if given is None else real_value(given)
     if given is not None and (type(level) is not int or given.source is not None):
         return _WHOLE_STACK
-    is_direct = callee.is_builtin or callee.is_stdlib
+    is_direct = callee.is_builtin or (callee.is_stdlib and _finds_caller_as_usual(callee.logger))
     return int(level) + (0 if is_direct else _FRAMES_A_HELPER_MAY_SKIP)
+
+
+def _finds_caller_as_usual(logger: logging.Logger | None) -> bool:
+    methods = (getattr(logger, name, None) for name in ("_log", "findCaller"))
+    return all(getattr(method, "__module__", None) == "logging" for method in methods)
 
 
 def _preview(args: list[Value], kwargs: dict[str, Value]) -> str:

@@ -13,7 +13,7 @@ from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 
 from compile_safe_log._dynamo import expressions, regions
-from compile_safe_log._dynamo.call_stack import path_of
+from compile_safe_log._dynamo.call_stack import place_of
 from compile_safe_log._dynamo.capture import constant
 from compile_safe_log._dynamo.expressions import UNKNOWN, Input, Step
 from compile_safe_log._dynamo.guards import guard, guard_that
@@ -95,7 +95,7 @@ def query(trace: Trace, tx: Any, function: Any, args: list[Any], kwargs: dict[st
     else:
         parts = [Input(origin=owner.source, real=logger), *map(constant, (name, values, answer))]
         check = expressions.call("k.check_answer", parts, {})
-        trace.steps.append(Step(check.pieces, path=path_of(trace, tx), must_run=True))
+        trace.steps.append(Step(check.pieces, path=place_of(tx), must_run=True))
     return variables.ConstantVariable.create(answer)
 
 

@@ -11,6 +11,7 @@ from torch._dynamo import variables
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from compile_safe_log._dynamo.expressions import UNKNOWN, Input, Value, attribute, call
+from compile_safe_log._dynamo.purity import is_pure
 from compile_safe_log._dynamo.trace import Trace
 from compile_safe_log._policy import refusals
 
@@ -39,12 +40,7 @@ def of_tensor(capture: Capture, variable: Any) -> Value:
         return _of_dtensor(capture, variable, fake)
     if is_python_number := hasattr(variable, "need_unwrap"):  # which Dynamo traces as a tensor
         is_python_number = variable.need_unwrap
-    if fake.requires_grad:
-        variable = variable.call_method(tx, "detach", [], {})
-    options = {}
-    if trace.region is not None:  # both branches of a `cond` must agree on strides
-        options["memory_format"] = variables.ConstantVariable.create(torch.contiguous_format)
-    copy = _output(trace, variable.call_method(tx, "clone", [], options), _example(fake))
+    copy = _copy(trace, tx, variable)
     if is_python_number and not hasattr(copy.variable, "need_unwrap"):
         return call(attribute(copy, "item"), [], {})
     if capture.may_be_kept and fake.device.type != "cpu":
@@ -82,6 +78,34 @@ def element_of(tx: Any, outputs: Any, index: int, example: Any) -> Any:
     proxy = torch.fx.Proxy(outputs, tx.output.current_tracer)
     item = tx.output.create_proxy("call_function", operator.getitem, (proxy, index), {})
     return wrap_fx_proxy(tx, item, example_value=example)
+
+
+def _copy(trace: Trace, tx: Any, variable: Any) -> Input:
+    """One copy serves every call that logs a tensor, until something may have changed it."""
+    node, fake = variable.as_proxy().node, fake_of(variable)
+    options = {}
+    if trace.region is not None:  # both branches of a `cond` must agree on strides
+        options["memory_format"] = variables.ConstantVariable.create(torch.contiguous_format)
+    elif node in _current_copies(trace):
+        return trace.copies[node]
+    if fake.requires_grad:
+        variable = variable.call_method(tx, "detach", [], {})
+    copy = _output(trace, variable.call_method(tx, "clone", [], options), _example(fake))
+    if trace.region is None:
+        trace.copies[node] = copy
+    return copy
+
+
+def _current_copies(trace: Trace) -> dict[Any, Input]:
+    nodes = trace.output.graph.nodes
+    for node in reversed(nodes) if trace.copies else ():
+        if node is trace.copies_checked_at:
+            break
+        if not is_pure(node):
+            trace.copies.clear()
+            break
+    trace.copies_checked_at = next(iter(reversed(nodes)), None)
+    return trace.copies
 
 
 def _of_dtensor(capture: Capture, variable: Any, fake: Any) -> Value:

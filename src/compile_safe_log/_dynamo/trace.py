@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.exc import RestartAnalysis
 
 from compile_safe_log._decisions import Decision
-from compile_safe_log._dynamo.expressions import Site, Step
+from compile_safe_log._dynamo.expressions import Input, Site, Step
 from compile_safe_log._dynamo.flow import Flow
 from compile_safe_log._dynamo.patches import active_seams
 from compile_safe_log._policy.callees import is_inside_log_call
@@ -47,6 +47,10 @@ class Trace:
         self.has_logged = False
         self.is_restarting = False
         self.doubtful_sites: list[Site] = []  # of host values with little sign of being logged
+        # Copies that are still current, by the node copied, and the last node that was checked.
+        self.copies: dict[Any, Input] = {}
+        self.copies_checked_at: Any = None
+        self.references: dict[object, Input] = {}
         self.late_text: list[tuple[Site, Any, int]] = []  # tensors in text, with their versions
         self.spare_nodes: list[Any] = []  # to be removed from the graph if nothing uses them
         self.calling: dict[Any, Any] = {}  # what each translator is calling now

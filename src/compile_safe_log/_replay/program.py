@@ -14,6 +14,8 @@ from compile_safe_log._replay.frames import Scope, callers_of, compile_stand_in
 
 # The frames of a call, the outermost first, each with its line.
 Path = tuple[tuple[Scope, int], ...]
+# A frame finds its line by a linear search, so one long function would take quadratic time.
+_LONGEST_BODY = 8
 _Steps = Sequence[tuple[Sequence[Sequence[int]], str]]
 
 
@@ -80,8 +82,10 @@ def _load(plan: str) -> _Program:
                     body.append((line, f"s[{len(inner)}](v, k, s)"))
                     inner.append(function)
             scope = scopes[index]
-            code = compile_stand_in(scope.filename, scope.name, scope.qualname, "v, k, s", body)
-            functions.append(FunctionType(code, scope.namespace()))
+            for start in range(0, len(body), _LONGEST_BODY):
+                part = body[start : start + _LONGEST_BODY]
+                code = compile_stand_in(scope.filename, scope.name, scope.qualname, "v, k, s", part)
+                functions.append(FunctionType(code, scope.namespace()))
         return functions
 
     program = _Program(functions_for(steps, 0), inner, [None] * spare_slots, outer_frames)
