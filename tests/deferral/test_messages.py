@@ -5,6 +5,7 @@ import json
 import math
 import pprint
 
+import numpy as np
 import pytest
 import torch
 from compile_support import (
@@ -49,6 +50,10 @@ MESSAGES = [
     "(x.tolist()[1], x.tolist()[1:], max(x.tolist()), len(x.tolist()), x.sum().item() > 6)",
     'dict(zip("abc", x.tolist()))',
     "dict(low=x.min().item())",
+    "(sum(v.item() ** 2 for v in x) ** 0.5, max([x[0].item(), 2]), np.mean(x.tolist()))",
+    "(not x.any().item(), 4.0 in x.tolist(), [*x.tolist(), 1], pow(x.sum().item(), 2))",
+    "(x[x > 0].mean().item(), x[x > 1], x.nonzero().shape, x.unique().tolist())",
+    '"{a}".format_map({"a": x.sum().item()}).startswith("7")',
     "[round(v, 1) for v in x.tolist()]",
     'f"{[x.min().item(), {1: x.max()}]}"',
     'f"{OPTIONS} {OPTIONS.rate:.0%} {OPTIONS.name.upper()}"',
@@ -59,7 +64,7 @@ MESSAGES = [
 
 def define(body, parameters="x"):
     namespace = {"log": log, "torch": torch, "json": json, "math": math, "pprint": pprint}
-    namespace |= {"OPTIONS": OPTIONS}
+    namespace |= {"OPTIONS": OPTIONS, "np": np}
     lines = "".join(f"    {line}\n" for line in body)
     exec(compile(f"def step({parameters}):\n{lines}", "generated.py", "exec"), namespace)
     return namespace["step"]

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import enum
-import json
-import math
-import pprint
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -34,37 +29,14 @@ from compile_safe_log._dynamo.speculative import HostValue, MethodReference
 from compile_safe_log._dynamo.trace import Trace
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.callees import is_binder
-
-
-class Kind(enum.Enum):
-    TEXT = enum.auto()  # gives a string, whatever it is given
-    READ = enum.auto()  # brings a tensor to the host
-    NUMBER = enum.auto()  # makes a number of a tensor or of another number
-    DERIVED = enum.auto()  # worth putting off only if an operand is, or would need a guard
-
-
-_FUNCTIONS = {
-    id(getattr(module, name)): (f"k.{module.__name__}.{name}", kind)
-    for module, kind, names in (
-        (builtins, Kind.TEXT, "str repr ascii format"),
-        (json, Kind.TEXT, "dumps"),
-        (pprint, Kind.TEXT, "pformat"),
-        (builtins, Kind.NUMBER, "float int bool"),
-        (math, Kind.NUMBER, "exp log log2 log10 sqrt pow floor ceil isnan isinf isfinite"),
-        (builtins, Kind.DERIVED, "abs round divmod min max sum sorted len any all hex bin"),
-        (builtins, Kind.DERIVED, "list tuple dict zip enumerate map"),
-    )
-    for name in names.split()
-}
-_TENSOR_METHODS = frozenset({"item", "tolist", "numpy", "cpu"})
-_TEXT_METHODS = frozenset({"format", "join"})
-# None of these changes the string, list, array or tensor that it is called on.
-_PURE_METHODS = frozenset(
-    {"upper", "lower", "title", "capitalize", "strip", "lstrip", "rstrip", "replace", "split"}
-    | {"ljust", "rjust", "center", "zfill", "removeprefix", "removesuffix", "splitlines"}
-    | {"round", "mean", "sum", "min", "max", "std", "astype", "flatten", "ravel", "squeeze"}
-    | {"detach", "float", "double", *_TENSOR_METHODS, *_TEXT_METHODS}
+from compile_safe_log._policy.operations import (
+    PURE_METHODS,
+    TENSOR_METHODS,
+    TEXT_METHODS,
+    Kind,
+    pure_function,
 )
+
 _CONTAINERS = (variables.TupleVariable, variables.ListVariable)
 Builder = Callable[[list[Value], dict[str, Value]], Value]
 
@@ -72,11 +44,11 @@ Builder = Callable[[list[Value], dict[str, Value]], Value]
 def is_host_method(trace: Trace, tx: Any, receiver: Any, name: str) -> bool:
     """Whether a call to this method may turn out to give a host value."""
     if is_a(receiver, HostValue):
-        return name in _PURE_METHODS
-    if name in _TENSOR_METHODS and is_tensor(receiver):
+        return name in PURE_METHODS
+    if name in TENSOR_METHODS and is_tensor(receiver):
         is_candidate = name != "cpu" or fake_of(receiver.realize()).device.type != "cpu"
     else:
-        names = _PURE_METHODS if is_unread(receiver) else _TEXT_METHODS
+        names = PURE_METHODS if is_unread(receiver) else TEXT_METHODS
         is_candidate = name in names and type(real_value(receiver)) is str
     return is_candidate and evidence_of_logging(trace, tx) > Evidence.NONE
 
@@ -91,15 +63,20 @@ def call_on_host(
     if real is dict and not args and _are_for_logging(trace, tx, leaves(kwargs)):
         function.realize()
         return _dictionary(tx, kwargs)
-    if id(real) not in _FUNCTIONS or not args:
+    if not args or (known := pure_function(real)) is None:
         return None
-    source, kind = _FUNCTIONS[id(real)]
+    source, kind = known
+    if kind is Kind.SUMMARY:
+        if _is_iterator(settled(args[0])) and evidence_of_logging(trace, tx) is Evidence.STRONG:
+            args[0] = variables.ListVariable(items_of(tx, args[0]))
+        has_host_item = any(is_a(leaf, HostValue) for leaf in leaves(args))
+        kind = kind if has_host_item else Kind.DERIVED
     if real is map and _is_text_function(args[0]):
         kind = Kind.TEXT if any(map(_is_opaque, args[1:])) else kind
 
     def build(values: list[Value], keywords: dict[str, Value]) -> Value:
         value = expressions.call(source, values, keywords)
-        value.preview = values[0].preview if values and kind is not Kind.DERIVED else value.preview
+        value.preview = values[0].preview if kind in (Kind.TEXT, Kind.NUMBER) else value.preview
         return value
 
     is_safe = real in (str, repr, ascii, format, float)
@@ -124,7 +101,7 @@ def put_off(
     operands = [settled(operand) for operand in (*args, *kwargs.values())]
     evidence = Evidence.STRONG
     is_common = False
-    if not any(is_a(operand, HostValue) for operand in operands):
+    if kind is not Kind.SUMMARY and not any(is_a(operand, HostValue) for operand in operands):
         has_tensor = any(map(is_tensor, operands))
         is_common = kind is Kind.DERIVED or (kind is Kind.NUMBER and not has_tensor)
         if is_common:
@@ -138,7 +115,7 @@ def put_off(
     if not may_speculate(trace, tx, is_common=is_common):
         return None
 
-    capture = Capture(trace, tx, may_be_kept=kind is Kind.DERIVED)
+    capture = Capture(trace, tx, may_be_kept=kind in (Kind.DERIVED, Kind.SUMMARY))
     value = build([*map(capture, args)], {name: capture(item) for name, item in kwargs.items()})
     try:
         example = expressions.try_out(value)
@@ -152,6 +129,8 @@ def put_off(
     step.example = "" if example is UNKNOWN and kind is Kind.TEXT else example
     if step.example is UNKNOWN or getattr(step.example, "base", None) is not None:
         step.views = [view for slot in value.slots() for view in getattr(slot, "views", ())]
+    if hasattr(step.example, "shape"):
+        step.fields = "shape", "dtype"
     # Reading a DTensor may be a collective, which every rank must make whether it logs or not.
     step.must_run = step.refusal is None and "k.dtensor(" in value.source(lambda _: 0)
     if evidence is Evidence.WEAK:
@@ -192,9 +171,9 @@ def _method(
     trace: Trace, tx: Any, method: MethodReference, args: list[Any], kwargs: dict[str, Any]
 ) -> HostValue | None:
     name, receiver = method.method_name, settled(method.receiver)
-    if name not in _PURE_METHODS:
+    if name not in PURE_METHODS:
         return None
-    kind = Kind.TEXT if name in _TEXT_METHODS else Kind.DERIVED
+    kind = Kind.TEXT if name in TEXT_METHODS else Kind.DERIVED
     kind = Kind.READ if is_tensor(receiver) else kind
     if name == "join" and len(args) == 1 and _is_iterator(settled(args[0])):
         args[0] = variables.ListVariable(items_of(tx, args[0]))
@@ -204,7 +183,7 @@ def _method(
         value.preview = "<number>" if name == "item" else values[0].preview
         return value
 
-    is_safe = name in _TENSOR_METHODS or kind is Kind.TEXT
+    is_safe = kind is not Kind.DERIVED
     result = put_off(trace, tx, kind, build, [receiver, *args], kwargs, is_safe=is_safe)
     if result is not None and name == "numpy" and kind is Kind.READ:
         fake = fake_of(receiver.realize())

@@ -8,16 +8,19 @@ import opcode
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._dynamo import symbolic_convert, variables
 
 from compile_safe_log._dynamo import expressions
+from compile_safe_log._dynamo.call_stack import next_opname
 from compile_safe_log._dynamo.evidence import may_speculate
 from compile_safe_log._dynamo.expressions import Step, Value
-from compile_safe_log._dynamo.host_values import Builder, Kind, put_off, record
+from compile_safe_log._dynamo.host_values import Builder, put_off, record
 from compile_safe_log._dynamo.patches import Patches, require
-from compile_safe_log._dynamo.peek import is_a, real_value, settled
+from compile_safe_log._dynamo.peek import is_a, is_tensor, is_unread, real_value, settled
 from compile_safe_log._dynamo.speculative import HostValue
 from compile_safe_log._dynamo.trace import Trace, trace_of
+from compile_safe_log._policy.operations import Kind
 
 # A handler returns whether it has carried the instruction out.
 _Handler = Callable[[Trace, Any, Any], bool]
@@ -59,7 +62,11 @@ def _handlers() -> dict[str, _Handler]:
         "BINARY_OP": lambda trace, tx, i: _binary(vars(opcode)["_nb_ops"][i.arg][1], trace, tx, i),
         "BINARY_SUBSCR": functools.partial(_binary, "[]"),
         "COMPARE_OP": _compare,
-        "UNARY_NEGATIVE": lambda trace, tx, _: _replace(trace, tx, 1, Kind.DERIVED, _negative),
+        "CONTAINS_OP": _compare,
+        "UNARY_NEGATIVE": functools.partial(_unary, "-"),
+        "UNARY_NOT": functools.partial(_unary, "not "),
+        "TO_BOOL": _skip_before_not,
+        "LIST_EXTEND": _unpack,
         "GET_ITER": _unpack,
         "UNPACK_SEQUENCE": _unpack,
     }
@@ -119,7 +126,8 @@ def _binary(symbol: str, trace: Trace, tx: Any, _: object) -> bool:
         if left_type not in _IMMUTABLE:
             return False  # it may change the left operand, which others can see
         symbol = symbol[:-1]
-    if symbol == "[]" and not is_a(left, HostValue):
+    is_masked = symbol == "[]" and is_tensor(left) and _is_mask(tx.stack[-1])
+    if symbol == "[]" and not is_a(left, HostValue) and not is_masked:
         return False
 
     def build(values: list[Value], _: object) -> Value:
@@ -131,19 +139,37 @@ def _binary(symbol: str, trace: Trace, tx: Any, _: object) -> bool:
         return Value(["(", first, symbol, second, ")"], preview)
 
     kind = Kind.TEXT if symbol == "%" and left_type is str else Kind.DERIVED
-    return _replace(trace, tx, 2, kind, build, is_safe=kind is Kind.TEXT or symbol in "+-*")
+    kind = Kind.READ if is_masked else kind
+    return _replace(trace, tx, 2, kind, build, is_safe=kind is not Kind.DERIVED or symbol in "+-*")
+
+
+def _is_mask(index: Any) -> bool:
+    if is_unread(index):
+        return is_tensor(index) and real_value(index).dtype is torch.bool
+    return is_tensor(index) and index.dtype is torch.bool
 
 
 def _compare(trace: Trace, tx: Any, instruction: Any) -> bool:
     def build(values: list[Value], _: object) -> Value:
-        return Value(["(", values[0], instruction.argval, values[1], ")"])
+        symbol = instruction.argval
+        if instruction.opname == "CONTAINS_OP":
+            symbol = " not in " if instruction.arg else " in "
+        return Value(["(", values[0], symbol, values[1], ")"])
 
     has_host_operand = any(is_a(operand, HostValue) for operand in tx.stack[-2:])
     return has_host_operand and _replace(trace, tx, 2, Kind.DERIVED, build)
 
 
-def _negative(values: list[Value], _: object) -> Value:
-    return Value(["(-", values[0], ")"])
+def _unary(symbol: str, trace: Trace, tx: Any, _: object) -> bool:
+    def build(values: list[Value], _: object) -> Value:
+        return Value(["(", symbol, values[0], ")"])
+
+    return _replace(trace, tx, 1, Kind.DERIVED, build)
+
+
+def _skip_before_not(trace: Trace, tx: Any, _: object) -> bool:
+    """Python 3.13 takes the truth of a value in an instruction of its own, which `not` repeats."""
+    return is_a(tx.stack[-1], HostValue) and next_opname(tx) == "UNARY_NOT"
 
 
 def _unpack(trace: Trace, tx: Any, _: object) -> bool:

@@ -26,6 +26,10 @@ raising_sites: set[tuple[str, int]] = set()
 _stale_answers: set[tuple[str, str]] = set()
 
 
+def numpy() -> Any:
+    return sys.modules["numpy"]
+
+
 def size(*lengths: int) -> Any:
     return sys.modules["torch"].Size(lengths)
 
