@@ -42,7 +42,12 @@ FORMS = {
     "full": Form(
         "*",
         21,
-        {"mlp-tensor-small": "*", "*-small": "deleted,defer", "growth-*": "deleted,defer"},
+        {
+            "mlp-tensor-small": "*",
+            "mlp-*-small": "deleted,by-hand,drop,defer",
+            "*-small": "deleted,defer",
+            "growth-*": "deleted,by-hand,defer",
+        },
     ),
     "quick": Form(
         "mlp-*-small,bart-small,growth-10,growth-100",

@@ -53,6 +53,9 @@ def _comparisons(results: dict) -> Iterator[tuple]:
         for contender in ("drop", "defer", "no-lines"):
             found = between(entries, contender, "deleted", "cold_compile_seconds")
             yield f"cold compile: {contender} / deleted", name, 1.10, found
+        # Unlike `deleted`, this limit also compiles the kernels that compute the logged values.
+        found = between(entries, "defer", "by-hand", "cold_compile_seconds")
+        yield "cold compile: defer / by-hand", name, 1.10, found
     yield from _growth(results["workloads"])
     if overheads := results["overheads"]:
         found = {name: ratio(*sides.values()) for name, sides in overheads.items()}
