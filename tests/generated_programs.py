@@ -102,9 +102,11 @@ log_calls = _filled(
         "say({0})",
         "say_once('once')",
         "warnings.warn({0})",
+        "warnings.warn(FutureWarning({0}))",
         "print({0}, {1})",
         "metric({1})",
         "m = {0}; log.info(m)",
+        "for i, v in enumerate(y.tolist()): log.info('%s %s %s', i, v, {1})",
     ),
     texts,
     values,
@@ -132,7 +134,9 @@ obstacles = st.one_of(
         "kept.append(m)",
         "y = y + len(m)",
     ),
-    _filled(_one_of("m = {0}", "kept.append({0})"), texts),
+    _filled(
+        _one_of("m = {0}", "kept.append({0})", "m = {0}; log.error(m); raise KeyError(m)"), texts
+    ),
     _filled(
         _one_of(
             "v = {0}; log.info(f'is {{v}}'); y = y + v", "kept.append({0})", "items.append({0})"

@@ -153,6 +153,17 @@ def test_a_cached_function_with_a_result_still_logs_once():
     assert_faithful(lambda x: (x + 1) * scale(), reset=scale.cache_clear, why="cached function")
 
 
+def test_a_wrapper_around_the_private_log_has_eagers_origin():
+    def info(*args):
+        log._log(logging.INFO, "%s", args)
+
+    def step(x):
+        info(x)
+        return x + 1
+
+    assert_deferred(step)
+
+
 def test_warnings_keep_their_category_and_origin():
     class OldWarning(DeprecationWarning):
         pass
@@ -161,6 +172,7 @@ def test_warnings_keep_their_category_and_origin():
         warnings.warn(f"{x.sum().item()}", OldWarning, 2)
         warnings.warn(message="by name", category=FutureWarning, stacklevel=3)
         warnings.warn(RuntimeWarning("an instance"), stacklevel=1)
+        warnings.warn(OldWarning(f"{x.sum().item()}"), stacklevel=1)
 
     def step(x):
         helper(x)

@@ -104,6 +104,11 @@ def test_built_on_an_earlier_line(message):
         ["v = x.sum().item()", "log.info(' '.join(f'{v * n}' for n in range(2)))"],
         ["v = x.sum().item()", "log.info('%s', [w / v for w in x.tolist()])"],
         ["log.info('total', extra={'total': x.sum().item()})"],
+        ["d = {'a': 1.0}", "d['a'] += x.min().item()", "log.info('%s', [d])"],
+        ["d = {'a': x.min().item()}", "log.info('%s %s', d.get('a', 0), d.get('b', 0))"],
+        ["for i, v in enumerate(x.tolist(), 1): log.info('%d %s', i, v)"],
+        ["log.info(' '.join(f'{k}={v:.1f}' for k, v in zip('abc', x.tolist())))"],
+        ["log.error('%r', ValueError(f'{x.sum().item()} {x.shape}'))"],
     ],
 )
 def test_statements_that_build_a_message(body):
@@ -126,6 +131,10 @@ def test_statements_that_build_a_message(body):
         ["log.info(tag)"],
         ["log.info('step', extra=dict(n=n, tag=tag))"],
         pytest.param(["def say(): log.info(tag)", "say()"], marks=needs_torch("2.13")),
+        pytest.param(
+            ["def say(x): log.log(25, tag, extra={'x': x.numpy()})", "say(x)"],
+            marks=needs_torch("2.13"),
+        ),
         pytest.param(
             ["log.info(' '.join(f'{tag}{i}' for i in (1, 2)))"], marks=needs_torch("2.13")
         ),
@@ -198,6 +207,8 @@ def test_sizes_are_not_specialised(message):
         ["log.info('big' if x.sum().item() > 6 else 'small')", "return x + 1"],
         ["v = x.sum().item()", "torch._dynamo.graph_break()", "log.info(v)", "return x + 1"],
         ["log.info('%s', x[int(x.argmax())])", "return x + 1"],
+        ["e = KeyError(f'{x.sum().item()}')", "log.info('%r', e)", "return x + len(e.args[0])"],
+        ["m = f'{x}'", "log.info(m)", "try: raise KeyError(m)", "except KeyError: return x + 1"],
         ["log.info('%s', (kept := x.sum().item()))", "return x + kept"],
     ],
 )

@@ -102,7 +102,9 @@ class Flow:
         if name == "RETURN_VALUE":
             return Use.RETURNED, []
         if name == "STORE_SUBSCR":
-            return self._into(self._operand_start(index, 2))
+            # In `d[k] += v` the container is pushed before the value, not after it.
+            is_augmented = self._code[index - 1].opname in ("SWAP", "ROT_THREE")
+            return self._into(self._operand_start(index, 3 if is_augmented else 2))
         if name == "POP_TOP" and "CALL" in self._code[index - 1].opname:
             return self._call_statement(index - 1)
         is_bare_test = "JUMP" in name and all(

@@ -10,7 +10,7 @@ from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import create_instruction
 
 from compile_safe_log._dynamo import expressions, late_text
-from compile_safe_log._dynamo.call_stack import may_catch, place_of, site_of
+from compile_safe_log._dynamo.call_stack import may_catch, next_opname, place_of, site_of
 from compile_safe_log._dynamo.capture import Capture
 from compile_safe_log._dynamo.evidence import Evidence, evidence_of_logging, may_speculate
 from compile_safe_log._dynamo.expressions import UNKNOWN, Step, Value
@@ -21,6 +21,7 @@ from compile_safe_log._dynamo.peek import (
     is_unread_scalar,
     items_of,
     leaves,
+    named_attribute,
     real_value,
     settled,
 )
@@ -34,10 +35,12 @@ from compile_safe_log._policy.operations import (
     TENSOR_METHODS,
     TEXT_METHODS,
     Kind,
+    is_plain_exception,
     pure_function,
 )
 
 _CONTAINERS = (variables.TupleVariable, variables.ListVariable)
+_LONGEST_UNPACKED = 256
 Builder = Callable[[list[Value], dict[str, Value]], Value]
 
 
@@ -59,10 +62,18 @@ def call_on_host(
     """The result of a call, if it can be put off. May replace an iterator in `args` by a list."""
     if is_a(function, MethodReference):
         return _method(trace, tx, function, args, kwargs)
+    if len(args) in (1, 2) and not kwargs and (item := _got(function, args[0])) is not None:
+        return item
     real = real_value(function)
     if real is dict and not args and _are_for_logging(trace, tx, leaves(kwargs)):
         function.realize()
         return _dictionary(tx, kwargs)
+    if is_plain_exception(real) and any(is_a(item, HostValue) for item in args):
+        function.realize()
+        return put_off(trace, tx, Kind.DERIVED, _construct, [function, *args], kwargs, is_safe=True)
+    if (real is enumerate or real is zip) and next_opname(tx) == "GET_ITER":
+        args[:] = [unpacked(trace, tx, item) for item in args]
+        return None
     if not args or (known := pure_function(real)) is None:
         return None
     source, kind = known
@@ -145,6 +156,20 @@ def record(trace: Trace, tx: Any, step: Step) -> HostValue:
     return HostValue(trace, step)
 
 
+def unpacked(trace: Trace, tx: Any, whole: Any) -> Any:
+    """Let a loop run over `tensor.tolist()`, whose length is that of the tensor."""
+    if not is_a(whole, HostValue) or not may_speculate(trace, tx):
+        return whole
+    step = whole.step
+    if not step.has_fixed_length or len(step.example) > _LONGEST_UNPACKED:
+        return whole
+    items = [
+        Step([step, f"[{index}]"], example=item, has_fixed_length=type(item) is list)
+        for index, item in enumerate(step.example)
+    ]
+    return variables.TupleVariable([record(trace, tx, item) for item in items])
+
+
 def bind_logger(
     trace: Trace, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> HostValue | None:
@@ -195,6 +220,13 @@ def _method(
     return result
 
 
+def _construct(values: list[Value], keywords: dict[str, Value]) -> Value:
+    kind, *args = values
+    error = expressions.call(kind, args, keywords)
+    error.preview = args[0].preview
+    return error
+
+
 def _are_for_logging(trace: Trace, tx: Any, items: Sequence[Any]) -> bool:
     if any(is_a(item, HostValue) for item in items):
         return True
@@ -209,6 +241,17 @@ def _dictionary(tx: Any, items: Mapping[str, Any]) -> Any:
     instruction.argval = len(items)
     tx.BUILD_MAP(instruction)
     return tx.pop()
+
+
+def _got(function: Any, key: Any) -> HostValue | None:
+    """`d.get(key)` looks at the value, and `d[key]` does not."""
+    owner, name = named_attribute(function)
+    if name == "get" and type(owner) is variables.ConstDictVariable and owner.source is None:
+        for stored, item in owner.items.items():
+            are_constant = all(is_a(k, variables.ConstantVariable) for k in (key, stored.vt))
+            if is_a(item, HostValue) and are_constant and stored.vt.value == key.value:
+                return item  # type: ignore[no-any-return]
+    return None
 
 
 def _is_exception(value: Value) -> bool:

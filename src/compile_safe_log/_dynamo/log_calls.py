@@ -209,6 +209,7 @@ def _frames_seen(target: Target) -> int:
     if given is not None and (type(level) is not int or given.source is not None):
         return _WHOLE_STACK
     is_direct = callee.is_builtin or (callee.is_stdlib and _finds_caller_as_usual(callee.logger))
+    is_direct &= callee.names[0] != "_log"  # on Python 3.10 it takes its caller for `Logger.info`
     return int(level) + (0 if is_direct else _FRAMES_A_HELPER_MAY_SKIP)
 
 

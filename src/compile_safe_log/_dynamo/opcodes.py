@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert, variables
+from torch._dynamo import symbolic_convert
 
 from compile_safe_log._dynamo import expressions
 from compile_safe_log._dynamo.call_stack import next_opname
-from compile_safe_log._dynamo.evidence import may_speculate
-from compile_safe_log._dynamo.expressions import Step, Value
-from compile_safe_log._dynamo.host_values import Builder, put_off, record
+from compile_safe_log._dynamo.expressions import Value
+from compile_safe_log._dynamo.host_values import Builder, put_off, unpacked
 from compile_safe_log._dynamo.patches import Patches, require
 from compile_safe_log._dynamo.peek import is_a, is_tensor, is_unread, real_value, settled
 from compile_safe_log._dynamo.speculative import HostValue
@@ -36,7 +35,6 @@ _SYMBOLS = {  # Python 3.10 has an opcode for each
     "POWER": "**",
 }
 _IMMUTABLE = (str, int, float, bool)
-_LONGEST_UNPACKED = 256
 
 
 def patch(patches: Patches) -> None:
@@ -69,6 +67,7 @@ def _handlers() -> dict[str, _Handler]:
         "LIST_EXTEND": _unpack,
         "GET_ITER": _unpack,
         "UNPACK_SEQUENCE": _unpack,
+        "RAISE_VARARGS": _before_raise,
     }
     for name, symbol in _SYMBOLS.items():
         handlers[f"BINARY_{name}"] = functools.partial(_binary, symbol)
@@ -172,16 +171,14 @@ def _skip_before_not(trace: Trace, tx: Any, _: object) -> bool:
     return is_a(tx.stack[-1], HostValue) and next_opname(tx) == "UNARY_NOT"
 
 
+def _before_raise(trace: Trace, tx: Any, instruction: Any) -> bool:
+    """An exception that is raised is not only logged. Dynamo cannot start again in mid-raise."""
+    for operand in tx.stack[len(tx.stack) - instruction.arg :]:
+        if is_a(operand, HostValue):
+            operand.realize()
+    return False
+
+
 def _unpack(trace: Trace, tx: Any, _: object) -> bool:
-    """Let a loop run over `tensor.tolist()`, whose length is that of the tensor."""
-    whole = tx.stack[-1]
-    if not is_a(whole, HostValue) or not may_speculate(trace, tx):
-        return False
-    step = whole.step
-    if step.has_fixed_length and len(step.example) <= _LONGEST_UNPACKED:
-        items = [
-            Step([step, f"[{index}]"], example=item, has_fixed_length=type(item) is list)
-            for index, item in enumerate(step.example)
-        ]
-        tx.stack[-1] = variables.TupleVariable([record(trace, tx, item) for item in items])
+    tx.stack[-1] = unpacked(trace, tx, tx.stack[-1])
     return False

@@ -47,6 +47,7 @@ _CLASSES = {
     ("tqdm", "tqdm"): "tqdm",
     ("compile_safe_log", "FlightRecorder"): "recorder",
 }
+_MATH_MODULES = frozenset({"torch", "math", "np", "numpy"})
 _CONFIGURES = frozenset(
     {"setLevel", "addHandler", "removeHandler", "addFilter", "removeFilter", "disabled"}
     | {"propagate", "basicConfig"}
@@ -220,7 +221,7 @@ def _writes(function: FunctionType, depth: int = 2) -> str | None:
     if any(value is warnings or value is warnings.warn for value in found):
         return "warnings"
     stems = {name.split("_")[0] if name.endswith("_once") else name for name in mentioned}
-    takes_a_logarithm = mentioned & {"torch", "math", "np", "numpy"}
+    takes_a_logarithm = mentioned & _MATH_MODULES and not any(map(logger_under, found))
     if stems & (_STDLIB_METHODS - {"log"} if takes_a_logarithm else _STDLIB_METHODS):
         return "logging"
     if "print" in mentioned:

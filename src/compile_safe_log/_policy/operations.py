@@ -48,6 +48,14 @@ PURE_METHODS = frozenset(
 )
 
 
+def is_plain_exception(kind: object) -> bool:
+    """Whether this is a class of exception or warning that only stores its arguments."""
+    if type(kind) is not type or not issubclass(kind, BaseException):
+        return False
+    own = (vars(base) for base in kind.__mro__ if base.__module__ != "builtins")
+    return not any("__init__" in names or "__new__" in names for names in own)
+
+
 def pure_function(function: object) -> tuple[str, Kind] | None:
     """How a plan refers to a function, and its kind, if it is one of these."""
     if id(function) in _FUNCTIONS:
