@@ -95,6 +95,24 @@ def test_a_fetched_logger_follows_its_level_and_survives_a_break():
     assert_faithful(step, calls)
 
 
+def test_a_helper_below_a_frame_that_dynamo_has_rewritten():
+    """The rewritten code of `step` holds a dict among its constants, so it cannot be hashed."""
+
+    @compile_safe_log.deferred
+    def note(x):
+        log.info("%s", x)
+
+    def step(x):
+        def inner(x):
+            note(x)
+            torch._dynamo.graph_break()
+            return x
+
+        return inner(x * 2) + 1
+
+    assert_faithful(step)
+
+
 def test_an_adapter_sees_the_exception_being_handled():
     def step(x):
         try:

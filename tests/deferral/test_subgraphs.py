@@ -187,7 +187,7 @@ def region_marker():
 
 @needs_torch("2.9")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("options", region_options())
+@pytest.mark.parametrize("options", list(region_options()))
 def test_a_compile_region_logs_on_every_use(backend, options):
     loggers = [logging.getLogger(f"job.region{index}") for index in range(3)]
     loggers[1].setLevel(logging.DEBUG)

@@ -37,9 +37,9 @@ def evidence_of_logging(trace: Trace, tx: Any) -> Evidence:
     for frame in translators(tx):
         if any(map(_is_log_callable, frame.stack)):
             return Evidence.STRONG
-        if frame.f_code not in trace.flows:
-            trace.flows[frame.f_code] = Flow(frame.instructions)
-        uses = trace.flows[frame.f_code].uses((frame.instruction_pointer or 0) - 1)
+        if (key := id(frame.f_code)) not in trace.flows:  # code that Dynamo wrote may not hash
+            trace.flows[key] = frame.f_code, Flow(frame.instructions)
+        uses = trace.flows[key][1].uses((frame.instruction_pointer or 0) - 1)
         if Use.OTHER in uses:
             break
         if Use.LOGGED in uses:

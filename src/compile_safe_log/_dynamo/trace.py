@@ -54,7 +54,8 @@ class Trace:
         self.late_text: list[tuple[Site, Any, int]] = []  # tensors in text, with their versions
         self.spare_nodes: list[Any] = []  # to be removed from the graph if nothing uses them
         self.calling: dict[Any, Any] = {}  # what each translator is calling now
-        self.flows: dict[CodeType, Flow] = {}  # not kept longer: Dynamo rewrites the instructions
+        # By the id of the code. Not kept longer: Dynamo rewrites the instructions.
+        self.flows: dict[int, tuple[CodeType, Flow]] = {}
         self.tracebacks: dict[Any, list[Any]] = {}
         self.guarded: set[object] = set()
         self.reaches: dict[int, Reach] = {}

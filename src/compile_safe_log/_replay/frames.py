@@ -51,7 +51,9 @@ def is_dynamo_code(code: CodeType) -> bool:
 
 def _names(code: CodeType) -> tuple[str, str]:
     """The names that eager code would show, where Dynamo has renamed the rest of a function."""
-    name = _RESUME_NAME.sub(r"\1", code.co_name)
+    name = code.co_name
+    if name.startswith("torch_dynamo_"):  # this runs on every step, and is faster than the pattern
+        name = _RESUME_NAME.sub(r"\1", name)
     owner, dot, _ = getattr(code, "co_qualname", "").rpartition(".")
     return name, owner + dot + name
 
@@ -82,11 +84,6 @@ def forwarder(filename: str, name: str, qualname: str, line: int) -> CodeType:
     return compile_stand_in(filename, name, qualname, "f, *args", [(line, "return f(*args)")])
 
 
-@functools.lru_cache(maxsize=4096)
-def _forwarder_like(code: CodeType, filename: str, line: int) -> CodeType:
-    return forwarder(filename, *_names(code), line)
-
-
 def callers_of(frame: FrameType | None, count: int) -> list[Callable[..., Any]]:
     """Stand-ins for the callers of the compiled function above `frame`, the outermost first."""
     found: list[Callable[..., Any]] = []
@@ -95,7 +92,8 @@ def callers_of(frame: FrameType | None, count: int) -> list[Callable[..., Any]]:
         code = frame.f_code
         if _DYNAMO_FILE not in code.co_filename and not code.co_filename.startswith(_OWN_FILE):
             if past_compiled_function:
-                stand_in = _forwarder_like(code, code.co_filename, frame.f_lineno or 1)
+                # Cached by name: code that Dynamo has rewritten may hold a dict, and not hash.
+                stand_in = forwarder(code.co_filename, *_names(code), frame.f_lineno or 1)
                 found.append(FunctionType(stand_in, frame.f_globals))
             # A function that a break has split is on the stack once for each part.
             past_compiled_function = past_compiled_function or not _RESUME_NAME.match(code.co_name)
