@@ -19,6 +19,8 @@ def test_training_stacks_log_as_eager_code_and_train_as_without_log_lines(tmp_pa
     ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)]
     assert list(ranks[0]) == ["ddp", "fsdp2", "dtensors", "collective_in_an_argument"]
     for name in ranks[0]:
+        if name == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+            continue  # this release has FSDP2 on GPUs only
         for runs in (rank[name] for rank in ranks):
             assert isinstance(runs, dict), runs
             compiled, deleted = runs["compiled"], runs["deleted"]

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 import torch
-from torch._dynamo.compiled_autograd import AutogradCompilerInstance
+from torch._dynamo import compiled_autograd
 from torch._higher_order_ops import effects
 
 from compile_safe_log._dynamo import entry
@@ -23,9 +23,7 @@ _calls: list[tuple[str, list[object]]] = []
 
 def patch(patches: Patches) -> None:
     require(effects, "_register_effectful_op", "_EffectType")
-    # Older releases remove no nodes from the graph of compiled autograd.
-    if hasattr(AutogradCompilerInstance, "dce"):
-        patches.wrap(AutogradCompilerInstance, "dce", _keep_calls, "self")
+    patches.wrap(compiled_autograd.AutogradCompilerInstance, "dce", _keep_calls, "self")
 
 
 def run_in_graph(trace: Trace, tx: Any, call: Step) -> None:
@@ -87,4 +85,7 @@ def _operator() -> Any:
     operator = torch.ops.compile_safe_log.log_in_backward.default
     effects._register_effectful_op(operator, effects._EffectType.ORDERED)
     torch.fx.node.has_side_effect(operator)
+    # In older releases, compiled autograd goes by a list of its own alone.
+    if (kept := vars(compiled_autograd).get("_impure_targets")) is not None:
+        kept.add(operator)
     return operator
