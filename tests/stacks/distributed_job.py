@@ -38,9 +38,13 @@ class Block(torch.nn.Module):
         return y
 
 
-class Model(torch.nn.ModuleList):
+class Model(torch.nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(blocks)
+
     def forward(self, x):
-        for block in self:
+        for block in self.blocks:
             x = block(x)
         return x
 
@@ -73,7 +77,7 @@ def fsdp2(logs, compile):
 
     def wrap(model, compile):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        for block in model:
+        for block in model.blocks:
             block.forward = compile(block.forward, fullgraph=True, dynamic=True)
             fully_shard(block, mesh=mesh)
         return fully_shard(model, mesh=mesh)

@@ -22,7 +22,7 @@ def test_a_graph_that_raises_names_the_pending_calls(caplog, backend):
     caplog.clear()
     with pytest.raises(IndexError, match="out of bounds") as caught:
         compiled(torch.ones(3), torch.tensor([0, 9]))
-    (notice,) = caplog.messages
+    (notice,) = [r.message for r in caplog.records if not r.name.startswith("torch")]
     line = step.__code__.co_firstlineno + 2
     assert f"{__file__}:{line}: Logger.info: looking up 2 rows (3 times)" in notice
     assert "largest index <number>" in notice
