@@ -70,7 +70,8 @@ class Phase(enum.Enum):
     [
         lambda x: (x.dtype, x.device, x.shape, x.stride(), x.requires_grad),
         lambda x: (None, True, b"\xff", 1.5, float("inf"), float("nan"), -(10**400), 2j, ...),
-        lambda x: "quotes ' \" \\ \n {v} %s \udc80 \N{SNOWMAN}",
+        lambda x: "quotes ' \" \\ \n {v} %s \N{SNOWMAN}",
+        lambda x: ["\udc80"],  # in a list, or pytest-xdist could not send the captured log
         lambda x: Pair(x.min(), x.max()),
         lambda x: x.max(dim=0),
         lambda x: collections.OrderedDict(a=x),
