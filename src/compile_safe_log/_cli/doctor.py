@@ -47,7 +47,10 @@ def _doctor(_: argparse.Namespace) -> int:
     if _FAILED in states:
         print_lines(["Something failed: see above."])
         return 1
-    inactive = "The self-test passed. What an inactive seam covers is left to PyTorch."
+    inactive = (
+        "The self-test passed. What an inactive seam covers is left to PyTorch. "
+        "docs/versions.md lists all that older releases cannot do."
+    )
     print_lines([inactive if _INACTIVE in states else "All is well."])
     return 0
 

@@ -69,12 +69,15 @@ def seam_states() -> list[SeamState]:
         is_active = name in active_seams
         states.append(SeamState(name, is_active, purpose if is_active else f"{purpose}: {problem}"))
     if active_seams:
+        from compile_safe_log._dynamo.call_stack import has_lazy_generators
         from compile_safe_log._dynamo.regions import can_widen_functions
 
-        purpose = "tensors logged in an autograd.Function's forward"
-        is_active = can_widen_functions()
-        detail = purpose if is_active else f"{purpose}: left native on this release"
-        states.append(SeamState("function_outputs", is_active, detail))
+        for name, is_active, purpose in (
+            ("function_outputs", can_widen_functions(), "tensors logged in a Function's forward"),
+            ("generators", has_lazy_generators(), "calls inside a generator"),
+        ):
+            detail = purpose if is_active else f"{purpose}: left native on this release"
+            states.append(SeamState(name, is_active, detail))
     return states
 
 

@@ -87,10 +87,14 @@ def is_in_returned_generator(tx: Any) -> bool:
     return bool(tx.output.should_exit or (tx is not root and is_returning))
 
 
-def is_in_unrolled_generator(tx: Any) -> bool:
+def has_lazy_generators() -> bool:
     """Older releases run a generator to its end as soon as it is made."""
-    is_lazy = hasattr(functions, "LocalGeneratorObjectVariable")
-    return not is_lazy and any(bytecode.suspends(frame.f_code) for frame in translators(tx))
+    return hasattr(functions, "LocalGeneratorObjectVariable")
+
+
+def is_in_unrolled_generator(tx: Any) -> bool:
+    frames = () if has_lazy_generators() else translators(tx)
+    return any(bytecode.suspends(frame.f_code) for frame in frames)
 
 
 def contexts(tx: Any) -> Iterator[Any]:
