@@ -40,7 +40,8 @@ def test_the_smoke_form(tmp_path):
         assert found["eager"] == (0, 0, records)
         assert found["deleted"] == found["drop"] == found["no-lines"] == (1, 0, 0)
         assert found["by-hand"] == found["defer"] == (1, 0, records)
-    assert counts(results["workloads"]["bart-small"])["plain"][1:] == (1, 3)
+        if name == "bart-small" or "plain" in found:
+            assert found["plain"][1:] == (1, records)
     mlp = results["workloads"]["mlp-item-small"]
     assert counts(mlp)["custom-op"] == (1, 0, 36)
     assert len(mlp["contenders"]["defer"]["cold_compile_seconds"]) == 1
