@@ -17,8 +17,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import compile_safe_log
 from compile_safe_log import _decisions
-from compile_safe_log._dynamo.activation import seam_states
-from compile_safe_log._replay import helpers
+from compile_safe_log._dynamo.seams.activation import seam_states
+from compile_safe_log._plan import helpers
 
 log = logging.getLogger("job")
 

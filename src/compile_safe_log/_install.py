@@ -25,7 +25,7 @@ def install(
     `exclude_methods` of LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE. If the behaviour changes, code
     that is already compiled is compiled again at its next call.
     """
-    from compile_safe_log._settings.modes import set_arguments
+    from compile_safe_log._settings.mode_rules import set_arguments
 
     with _lock:
         set_arguments(mode, disable_logs, exclude_methods)
@@ -34,7 +34,7 @@ def install(
 
 def uninstall() -> None:
     """Remove every patch, and discard the code that was compiled with them."""
-    from compile_safe_log._settings.modes import clear_arguments
+    from compile_safe_log._settings.mode_rules import clear_arguments
 
     with _lock:
         clear_arguments()
@@ -60,7 +60,7 @@ def _set_wanted(is_wanted: bool) -> None:
 
 
 def _update_patches() -> None:
-    from compile_safe_log._dynamo import activation
+    from compile_safe_log._dynamo.seams import activation
 
     with _lock:
         if _is_wanted:

@@ -6,11 +6,11 @@ import logging
 import os
 from dataclasses import dataclass
 
-from compile_safe_log._ranks import lifetime, placement
-from compile_safe_log._ranks.file_handler import RankFileHandler
-from compile_safe_log._ranks.filters import RankFilter
-from compile_safe_log._ranks.formatter import RankFormatter
-from compile_safe_log._ranks.routing import Router
+from compile_safe_log._ranks.identity import lifetime, placement
+from compile_safe_log._ranks.writing.file_handler import RankFileHandler
+from compile_safe_log._ranks.writing.filters import RankFilter
+from compile_safe_log._ranks.writing.formatter import RankFormatter
+from compile_safe_log._ranks.writing.routing import Router
 from compile_safe_log._recorder import FlightRecorder
 from compile_safe_log._settings import ranks
 from compile_safe_log._settings.ranks import LoggingSettings, RanksLike

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from compile_safe_log import GraphBreakReport
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak
-from compile_safe_log._breaks.merge import Job
+from compile_safe_log._breaks.job_reports import Job
 from compile_safe_log._breaks.text import table
 
 counts = st.integers(min_value=0)

@@ -16,8 +16,8 @@ import pytest
 
 import compile_safe_log
 from compile_safe_log._cli import main
-from compile_safe_log._ranks import lifetime, placement
-from compile_safe_log._ranks.names import FileName
+from compile_safe_log._ranks.file_names import FileName
+from compile_safe_log._ranks.identity import lifetime, placement
 
 TIMEOUT = 300
 _LAUNCHERS = (

@@ -1,7 +1,7 @@
 """Read back what a test has recorded."""
 
-from compile_safe_log._ranks.runs import find_run
-from compile_safe_log._recorder.ring_reader import read_ring
+from compile_safe_log._ranks.reading.runs import find_run
+from compile_safe_log._recorder.ring.reader import read_ring
 
 
 def rings_in(folder):

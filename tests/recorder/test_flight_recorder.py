@@ -13,8 +13,8 @@ from recorder.ring_files import ring_in, rings_in
 
 import compile_safe_log
 from compile_safe_log import FlightRecorder, TraceId
-from compile_safe_log._recorder import layout
 from compile_safe_log._recorder import recorder as recorder_module
+from compile_safe_log._recorder.ring import layout
 
 
 def logger_for(recorder):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import compile_safe_log
 from compile_safe_log._policy.modes import choose
-from compile_safe_log._settings.modes import (
+from compile_safe_log._settings.mode_rules import (
     DISABLE,
     EXCLUDE,
     MODE,

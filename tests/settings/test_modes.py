@@ -8,7 +8,7 @@ import torch
 from compile_support import assert_faithful, log, run
 
 import compile_safe_log
-from compile_safe_log._settings.modes import DISABLE, EXCLUDE, MODE
+from compile_safe_log._settings.mode_rules import DISABLE, EXCLUDE, MODE
 
 library = logging.getLogger("library.models")
 

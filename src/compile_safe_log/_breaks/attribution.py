@@ -14,7 +14,7 @@ from compile_safe_log._breaks.log_calls import assigns_only_to_log, part_of_log_
 from compile_safe_log._dynamo.counting.events import Interruption, Position
 from compile_safe_log._install import is_installed
 from compile_safe_log._policy.modes import leaves_all_native
-from compile_safe_log._settings.modes import MODE, current_rules
+from compile_safe_log._settings.mode_rules import MODE, current_rules
 
 _ADVICE = {
     IN_ARGUMENTS: (

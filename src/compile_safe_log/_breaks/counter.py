@@ -43,19 +43,19 @@ class Counter:
         self._lock = threading.Lock()  # a new one, as a forked child may inherit it held
 
     def start(self) -> None:
-        from compile_safe_log._dynamo.counting import seams  # imports torch
+        from compile_safe_log._dynamo.counting import watch
 
-        seams.subscribe(self._on_frame)
+        watch.subscribe(self._on_frame)
         _decisions.observers.append(self._on_decision)
         self._is_counting = True
 
     def stop(self) -> None:
         if self._is_counting:
-            from compile_safe_log._dynamo.counting import seams
+            from compile_safe_log._dynamo.counting import watch
 
             self._is_counting = False
             _decisions.observers.remove(self._on_decision)
-            seams.unsubscribe(self._on_frame)
+            watch.unsubscribe(self._on_frame)
 
     def _on_decision(self, decision: _decisions.Decision) -> None:
         site = CallSite(

@@ -1,4 +1,4 @@
-"""The `compile-safe-log` command. Each subcommand is a module with `register(subparsers)`."""
+"""The `compile-safe-log` command, and what its subcommands share."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _SUBCOMMANDS:
-        importlib.import_module(f"{__name__}.{name}").register(subparsers)
+        importlib.import_module(f"{__name__}.commands.{name}").register(subparsers)
     return parser
 
 

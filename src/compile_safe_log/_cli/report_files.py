@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from compile_safe_log._breaks import GraphBreakReport
+from compile_safe_log._breaks.job_reports import Job, is_only_a_launcher
 from compile_safe_log._breaks.json_format import FORMAT, NotAReportError
-from compile_safe_log._breaks.merge import Job, is_only_a_launcher
 from compile_safe_log._cli.errors import CommandError
 
 

@@ -20,12 +20,12 @@ import wrapt
 
 from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
-from compile_safe_log._breaks.merge import is_only_a_launcher
+from compile_safe_log._breaks.job_reports import is_only_a_launcher
 from compile_safe_log._cli import logging_flags
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import read_folder, tagged, write_report
 from compile_safe_log._dynamo.counting.events import CounterError
-from compile_safe_log._ranks import placement
+from compile_safe_log._ranks.identity import placement
 
 _NOT_THE_PROGRAMS = ("torch", "compile_safe_log", "filelock")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from compile_safe_log._breaks.merge import Job
+from compile_safe_log._breaks.job_reports import Job
 from compile_safe_log._breaks.text import RED, paint
 from compile_safe_log._settings.values import unquote
 from compile_safe_log._terminal import printable

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch._dynamo
 
-from compile_safe_log._replay import program
+from compile_safe_log._plan import runner
 
-replay = torch._dynamo.disable(program.run)
-raise_first = torch._dynamo.disable(program.raise_first)
+replay = torch._dynamo.disable(runner.run)
+raise_first = torch._dynamo.disable(runner.raise_first)

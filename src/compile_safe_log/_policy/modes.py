@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from compile_safe_log._policy.callees import LOGGING_FAMILIES
-from compile_safe_log._settings.modes import DISABLE, EXCLUDE, MODE, Mode, Rules
+from compile_safe_log._settings.mode_rules import DISABLE, EXCLUDE, MODE, Mode, Rules
 
 
 class Choice(NamedTuple):

@@ -12,13 +12,13 @@ import time
 from typing import NamedTuple
 from zlib import crc32
 
-from compile_safe_log._ranks import launchers, lifetime, placement, processes
-from compile_safe_log._ranks.folder import Folder, OwnFile, unusable
-from compile_safe_log._ranks.launchers import Placement
-from compile_safe_log._recorder.layout import NAME_LIMIT
-from compile_safe_log._recorder.ring_writer import RingWriter
+from compile_safe_log._ranks.identity import launchers, lifetime, placement, processes
+from compile_safe_log._ranks.identity.launchers import Placement
+from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
+from compile_safe_log._recorder.ring.layout import NAME_LIMIT
+from compile_safe_log._recorder.ring.writer import RingWriter
+from compile_safe_log._recorder.short_text import describe_fields, describe_record
 from compile_safe_log._recorder.sigterm import witness
-from compile_safe_log._recorder.values import describe_fields, describe_record
 from compile_safe_log._settings import ranks as settings
 from compile_safe_log._terminal import printable, warn
 

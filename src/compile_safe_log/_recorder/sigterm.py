@@ -12,7 +12,7 @@ import faulthandler
 import signal
 from typing import BinaryIO
 
-from compile_safe_log._recorder.layout import STACK_AT
+from compile_safe_log._recorder.ring.layout import STACK_AT
 
 
 class _Witness:

@@ -1,0 +1,1 @@
+"""The subcommands. Each is a module with `register(subparsers)`."""

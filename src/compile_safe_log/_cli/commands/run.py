@@ -1,0 +1,111 @@
+"""`compile-safe-log run`: run an unchanged program with the package active, and report on it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+from compile_safe_log._breaks import GraphBreakReport
+from compile_safe_log._breaks.job_reports import Job
+from compile_safe_log._breaks.text import wants_colour
+from compile_safe_log._cli import logging_flags, program, verdict
+from compile_safe_log._cli.errors import CommandError
+from compile_safe_log._cli.report_files import is_replaceable, tagged, tagged_files, write_report
+from compile_safe_log._cli.tracking import Plan, Tracker, stamp_rank
+from compile_safe_log._settings.mode_rules import current_rules
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a program with the package active, and report its graph breaks",
+        description="Run an unchanged program with the package active. The report goes to stderr.",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
+        allow_abbrev=False,
+    )
+    verdict.add_arguments(parser)
+    parser.add_argument(
+        "--json",
+        metavar="PATH",
+        help="also save the report; ranks add .rank<N> to the name, and workers .child<N>",
+    )
+    logging_flags.add_arguments(parser)
+    program.add_arguments(parser)
+    parser.set_defaults(handler=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    target = program.Program.from_arguments(args)
+    current_rules()  # a bad setting is refused now, not at the program's first compilation
+    json_path = None if args.json is None else _claim(args.json)
+    logging_flags.apply(args)
+    stderr = sys.stderr  # the program may replace it
+    tracker = Tracker(Plan(json_path))
+    tracker.start()
+    ending = target.run()
+    reports = tracker.finish()
+    status = 0 if reports is None else _announce(Job(reports), args, stderr)
+    if isinstance(ending, KeyboardInterrupt):
+        # Python ends by SIGINT after this, as shells expect. The traceback is already printed.
+        sys.excepthook = lambda *_: None
+        raise ending
+    return ending or status
+
+
+def _announce(job: Job, args: argparse.Namespace, stderr: TextIO) -> int:
+    is_gone = contextlib.suppress(AttributeError, OSError, ValueError)  # closed, or a broken pipe
+    colour = False
+    with is_gone:
+        sys.stdout.flush()  # the report comes last where both streams go to one file
+    with is_gone:
+        colour = wants_colour(stderr)
+    text, status = verdict.judge(job, args, colour)
+    with is_gone:
+        stderr.write(f"\n{text}\n")  # in one piece, as ranks share a terminal
+        stderr.flush()
+    return status
+
+
+def _claim(word: str) -> Path:
+    """Write an empty report now, so that a bad path fails before the program starts."""
+    if word == "-":
+        raise CommandError("--json '-': stdout belongs to the program. Name a file.")
+    given = Path(os.path.abspath(os.path.expanduser(word)))
+    if not word or word.endswith(os.sep) or given.is_dir():
+        given /= "graph-breaks.json"
+    empty = stamp_rank(GraphBreakReport())
+    path = given if empty.rank is None else tagged(given, f"rank{empty.rank}")
+    try:
+        if path.exists() and not is_replaceable(path):
+            raise CommandError(
+                f"--json {word!r} would overwrite something that is not a graph-break report. "
+                "Choose another path."
+            )
+        write_report(path, empty)
+        for leftover in filter(is_replaceable, _leftovers(given, path, empty)):
+            leftover.unlink(missing_ok=True)
+    except OSError as error:
+        raise CommandError(
+            f"cannot write --json {word!r}: {error.strerror}. Choose another path."
+        ) from None
+    return path
+
+
+def _leftovers(given: Path, own: Path, report: GraphBreakReport) -> list[Path]:
+    """An earlier run's files that this one will not replace, and that `report` would merge in.
+
+    Each has one process that clears it, and none can belong to a rank that is running now.
+    """
+    found = list(tagged_files(own))
+    if report.rank == 0:
+        size = report.world_size or math.inf
+        found += [
+            given,
+            *(p for p, rank in tagged_files(given).items() if rank is None or rank >= size),
+        ]
+    return found

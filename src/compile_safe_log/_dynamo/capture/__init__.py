@@ -1,0 +1,1 @@
+"""A call's arguments, and the program's state, as they are at the call."""

@@ -1,0 +1,1 @@
+"""One log call: check it, then defer, drop or refuse it."""

@@ -1,0 +1,1 @@
+"""Values that are computed only for a log line."""

@@ -1,0 +1,1 @@
+"""Log calls under checkpoint, cond, a Function, a region or a backward."""

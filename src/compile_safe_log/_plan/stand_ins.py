@@ -1,0 +1,101 @@
+"""Stand-in frames: functions whose file, name, line and globals are those of a call site."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
+
+_RESUME_NAME = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+\Z")
+_DYNAMO_FILE = os.path.join("", "torch", "_dynamo", "")
+_OWN_FILE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PROGRAM_FILE = os.path.join(os.path.dirname(__file__), "runner.py")
+
+# Globals that are not a module's, as under `exec`, by a token that no other process has.
+_namespaces: dict[str, dict[str, Any]] = {}
+
+
+class Scope(NamedTuple):
+    """A function that a log call was made from."""
+
+    filename: str
+    name: str
+    qualname: str
+    module: str
+    token: str
+
+    @classmethod
+    def of(cls, code: CodeType, namespace: dict[str, Any]) -> Scope:
+        module, token = str(namespace.get("__name__")), ""
+        if getattr(sys.modules.get(module), "__dict__", None) is not namespace:
+            token = f"{os.getpid()}:{id(namespace)}"
+            _namespaces[token] = namespace
+        return cls(code.co_filename, *_names(code), module, token)
+
+    def namespace(self) -> dict[str, Any]:
+        if self.token in _namespaces:
+            return _namespaces[self.token]
+        if not self.token and self.module in sys.modules:
+            return vars(sys.modules[self.module])
+        return {"__name__": self.module}
+
+
+def is_dynamo_code(code: CodeType) -> bool:
+    return _DYNAMO_FILE in code.co_filename
+
+
+def _names(code: CodeType) -> tuple[str, str]:
+    """The names that eager code would show, where Dynamo has renamed the rest of a function."""
+    name = code.co_name
+    if name.startswith("torch_dynamo_"):  # this runs on every step, and is faster than the pattern
+        name = _RESUME_NAME.sub(r"\1", name)
+    owner, dot, _ = getattr(code, "co_qualname", "").rpartition(".")
+    return name, owner + dot + name
+
+
+def compile_stand_in(
+    filename: str, name: str, qualname: str, parameters: str, body: Iterable[tuple[int, str]]
+) -> CodeType:
+    """Compile statements into a function, each on the line given with it."""
+    module = ast.parse(f"def stand_in({parameters}): pass")
+    statements = []
+    for line, source in body:
+        for statement in ast.parse(source).body:
+            for node in ast.walk(statement):
+                # No columns: they would point into the user's line at random.
+                vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+            statements.append(statement)
+    vars(module.body[0])["body"] = statements
+    constants = compile(module, filename, "exec", dont_inherit=True).co_consts
+    code = next(constant for constant in constants if isinstance(constant, CodeType))
+    if sys.version_info >= (3, 11):
+        code = code.replace(co_qualname=qualname)
+    return code.replace(co_name=name)
+
+
+@functools.lru_cache(maxsize=4096)
+def forwarder(filename: str, name: str, qualname: str, line: int) -> CodeType:
+    """Code that calls its first argument with the others."""
+    return compile_stand_in(filename, name, qualname, "f, *args", [(line, "return f(*args)")])
+
+
+def callers_of(frame: FrameType | None, count: int) -> list[Callable[..., Any]]:
+    """Stand-ins for the callers of the compiled function above `frame`, the outermost first."""
+    found: list[Callable[..., Any]] = []
+    past_compiled_function = False
+    while frame is not None and len(found) < count:
+        code = frame.f_code
+        if _DYNAMO_FILE not in code.co_filename and not code.co_filename.startswith(_OWN_FILE):
+            if past_compiled_function:
+                # Cached by name: code that Dynamo has rewritten may hold a dict, and not hash.
+                stand_in = forwarder(code.co_filename, *_names(code), frame.f_lineno or 1)
+                found.append(FunctionType(stand_in, frame.f_globals))
+            # A function that a break has split is on the stack once for each part.
+            past_compiled_function = past_compiled_function or not _RESUME_NAME.match(code.co_name)
+        frame = frame.f_back
+    return found[::-1]

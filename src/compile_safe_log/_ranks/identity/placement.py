@@ -1,0 +1,120 @@
+"""This process's rank, looked up again for each record because it can become known late."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from logging import LogRecord
+from multiprocessing import current_process
+from typing import Any
+
+from compile_safe_log._ranks.identity import launchers
+from compile_safe_log._ranks.identity.launchers import ALONE, Placement
+
+Stamp = tuple[int | None, int | None, int | None]
+
+# os.environ.get raises and catches two exceptions for an absent name, which is a fifth of the cost
+# of a record. The dict beneath it answers at once.
+_environment: Any = getattr(os.environ, "_data", os.environ)
+_RANK, _LOCAL_RANK = map(getattr(os.environ, "encodekey", str), ("RANK", "LOCAL_RANK"))
+
+_last_group: tuple[Callable[[], object], tuple[int, int]] = (lambda: None), (0, 1)
+
+
+def process_group() -> tuple[int, int] | None:
+    """The rank and size of the default process group, if the program has made one."""
+    global _last_group
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None:
+        return None
+    try:
+        group = distributed.group.WORLD
+        if group is None:
+            return None
+        known, numbers = _last_group
+        if known() is not group:
+            numbers = group.rank(), group.size()
+            _last_group = weakref.ref(group), numbers  # a strong reference would keep its sockets
+        return numbers
+    except (AttributeError, RuntimeError, TypeError):  # half imported, or built without distributed
+        return None
+
+
+class _Tracker:
+    def __init__(self) -> None:
+        self.placement = ALONE
+        self._stamp: Stamp = ALONE[:]
+        self._clues: object = None
+        self._group: tuple[int, int] | None = None
+        self._pid = os.getpid()
+
+    def refresh(self) -> Stamp:
+        # The last group still holds after destroy_process_group().
+        group = self._group = process_group() or self._group
+        # Launchers set their variables one by one, and a record may come in between.
+        clues = group or (
+            _environment.get(_RANK),
+            _environment.get(_LOCAL_RANK),
+            len(_environment),
+            current_process(),
+        )
+        if clues != self._clues:
+            self.look_again()
+            self._clues = clues
+        return self._stamp
+
+    def look_again(self) -> None:
+        now = self._look_up(self._group)
+        if now != self.placement:  # handlers notice a change by identity
+            self.placement, self._stamp = now, now[:]
+
+    def _look_up(self, group: tuple[int, int] | None) -> Placement:
+        launched = launchers.from_environment()
+        spawned = launchers.spawn_arguments()
+        index = spawned[1] if spawned else None
+        is_forked_worker = index is None and self._pid != os.getpid()
+        if is_forked_worker and group is not None and self.placement[::2] == group:
+            return self.placement  # it has lost sight of its parent's index
+        if group is not None:
+            grouped = Placement(group[0], None, group[1])
+            if launched and launched.agrees_with(grouped):
+                local_rank = index if launched.local_rank is None else launched.local_rank
+                return grouped._replace(local_rank=local_rank)
+            if launched and (launched.world_size or 0) > group[1]:
+                return launched  # a private group inside a larger job, as inference engines make
+            return grouped._replace(local_rank=0 if group[1] == 1 else index)
+        if launched:
+            return launched
+        if index is not None:
+            return Placement(index, index, None)  # right on one node; the group will settle it
+        if is_forked_worker:
+            return self.placement  # a forked worker belongs to its parent's rank
+        return Placement(None, None, None) if launchers.multiprocessing_parent() else ALONE
+
+
+tracker = _Tracker()
+
+
+def current() -> Placement:
+    """For set-up, which can afford to look at every variable."""
+    tracker.refresh()
+    tracker.look_again()
+    return tracker.placement
+
+
+def stamp(record: LogRecord) -> Stamp:
+    """Give `record` its `rank`, `local_rank` and `world_size`, once, and return them.
+
+    A record factory would make `extra={"rank": 16}` raise. Here the caller's value stays, and the
+    true numbers travel beside it, as a plain tuple that any process can unpickle.
+    """
+    fields = record.__dict__
+    numbers: Stamp | None = fields.get("_placement")
+    if numbers is None:
+        numbers = fields["_placement"] = tracker.refresh()
+        fields.setdefault("rank", numbers[0])
+        fields.setdefault("local_rank", numbers[1])
+        fields.setdefault("world_size", numbers[2])
+    return numbers

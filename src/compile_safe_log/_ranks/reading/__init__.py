@@ -1,0 +1,1 @@
+"""Find a run's files, read them, and merge them."""

@@ -1,0 +1,208 @@
+"""The handler that gives each process a log file of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+from collections import deque
+from io import FileIO
+
+from compile_safe_log._ranks import formats
+from compile_safe_log._ranks.identity import lifetime, placement
+from compile_safe_log._ranks.identity.launchers import Placement
+from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
+from compile_safe_log._ranks.writing.formatter import RankFormatter
+from compile_safe_log._settings import ranks as settings
+from compile_safe_log._settings.ranks import RankList, RanksLike
+from compile_safe_log._terminal import printable, warn
+
+_tracker = placement.tracker
+
+
+class RankFileHandler(logging.Handler, lifetime.Listener):
+    """Write this process's records to `log_dir/rank<r>.run<n>.<token>.log`.
+
+    Files of earlier launches move to `log_dir/run_<k>/`. Only the listed `ranks` write. With
+    `max_bytes`, a full file is followed by a new part, and `backup_count` full parts are kept
+    (all of them by default). A record is with the operating system before the log call returns.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        *,
+        ranks: RanksLike | RankList = "",
+        format: str = "text",
+        run_id: str | None = None,
+        max_bytes: int | str = 0,
+        backup_count: int | None = None,
+    ) -> None:
+        directory = settings.parse_directory("log_dir", log_dir)
+        formatter = RankFormatter(format)
+        self._ranks = settings.parse_ranks("ranks", ranks)
+        self._max_bytes = settings.parse_size("max_bytes", max_bytes)
+        self._backup_count = (
+            None if backup_count is None else settings.parse_count("backup_count", backup_count)
+        )
+        self._folder = Folder(directory, run_id)
+        self._stream: FileIO | None = None
+        self._start_afresh()
+        self._follow(placement.current())
+        if self._listed and _tracker.placement.rank is not None:
+            try:
+                self._open()
+            except OSError as error:
+                raise unusable(directory, error) from error
+        super().__init__()
+        self.setFormatter(formatter)
+        lifetime.listen(self)
+
+    def _start_afresh(self) -> None:
+        self._file: OwnFile | None = None
+        self._full_parts: deque[OwnFile] = deque()
+        self._placement: Placement | None = None
+        self._size = self._lost = 0
+        self._needs_header = True
+        self._torn = self._warned = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            placement.stamp(record)
+            if _tracker.placement is not self._placement:
+                self._follow(_tracker.placement)
+            if not self._listed:
+                return
+            data = self._encode(record)
+        except RecursionError:
+            raise
+        except Exception:
+            self.handleError(record)
+            return
+        try:
+            if self._max_bytes and self._size and self._size + len(data) > self._max_bytes:
+                self._rotate()
+            stream = self._stream or self._open()
+            if self._needs_header or self._lost:
+                self._write_preamble(stream)
+            self._write(stream, data)
+        except OSError as error:
+            self._note_loss(error)
+
+    def _encode(self, record: logging.LogRecord) -> bytes:
+        text = self.format(record)
+        if not isinstance(self.formatter, RankFormatter):
+            text = formats.fold(text)
+        return (text + "\n").encode("utf-8", "backslashreplace")
+
+    def _write(self, stream: FileIO, data: bytes) -> None:
+        written = stream.write(data)
+        self._size += written
+        while written < len(data):  # the disk is filling up, and the next write will say so
+            self._torn = True
+            data = data[written:]
+            written = stream.write(data)
+            self._size += written
+        self._torn = False
+
+    def _write_preamble(self, stream: FileIO) -> None:
+        if self._torn:
+            self._write(stream, b"\n")
+        if self._needs_header and getattr(self.formatter, "_kind", None) == "text":
+            rank, local_rank, world_size = map(formats.number_label, _tracker.placement)
+            header = (
+                f"{formats.HEADER} version={formats.VERSION} rank={rank} local_rank={local_rank} "
+                f"world_size={world_size} pid={os.getpid()} host={socket.gethostname()}"
+            )
+            self._write(stream, f"{printable(header)}\n".encode())
+        self._needs_header = False
+        if self._lost:
+            message = f"{self._lost} record(s) before this one could not be written"
+            notice = logging.LogRecord(
+                "compile_safe_log", logging.ERROR, __file__, 0, message, None, None
+            )
+            with contextlib.suppress(KeyError, ValueError):  # a pattern wants a field of its own
+                self._write(stream, self._encode(notice))
+            self._lost = 0
+
+    def _note_loss(self, error: OSError) -> None:
+        self._lost += 1
+        if not self._warned:
+            self._warned = True
+            path = self._file.path if self._file else self._folder.directory
+            warn(
+                f"cannot write to {path!r}: {error.strerror or error}. The job goes on, and "
+                "records are missing from this file until it can be written again."
+            )
+
+    def _follow(self, now: Placement) -> None:
+        """The rank is new, or has become known."""
+        self._placement = now
+        self._listed = self._ranks.includes(*now)
+        self._needs_header = True
+        self._folder.warn_if_split(now)
+        if self._file is None:
+            return
+        if not self._listed and not self._size and not self._full_parts:
+            self._release()
+            self._file.delete()
+            self._file = None
+        elif now.rank != self._file.name.rank:
+            self._release()
+            for file in (*self._full_parts, self._file):
+                file.rename(now.rank)
+
+    def _open(self) -> FileIO:
+        if self._file is None:
+            self._file = OwnFile.new(self._folder, _tracker.placement.rank, "log")
+            lifetime.listen(self)
+        descriptor = self._file.reopen()
+        if descriptor is None:
+            descriptor = self._file.create()
+            self._size, self._needs_header, self._torn = 0, True, False
+        self._stream = FileIO(descriptor, "a")
+        return self._stream
+
+    def _rotate(self) -> None:
+        """Parts are numbered upwards and never shifted, so archiving cannot collide with this."""
+        assert self._file is not None
+        self._release()
+        self._full_parts.append(self._file)
+        self._file = self._file.part(self._file.name.part + 1)
+        self._size = 0
+        while self._backup_count is not None and len(self._full_parts) > self._backup_count:
+            self._full_parts.popleft().delete()
+
+    def _release(self) -> None:
+        stream, self._stream = self._stream, None
+        try:
+            if stream is not None:
+                stream.close()
+        except OSError as error:  # NFS reports a full disk only now
+            self._note_loss(error)
+
+    def close(self) -> None:
+        """Close the file. A later record opens it again, since `dictConfig` closes everything."""
+        self.acquire()
+        try:
+            if placement.current() is not self._placement:
+                self._follow(_tracker.placement)
+            self._release()
+        finally:
+            self.release()
+        super().close()
+
+    def after_fork(self) -> None:
+        self._release()
+        self._start_afresh()
+
+    def on_failure(self, failure: lifetime.Failure) -> None:
+        """Python prints the traceback on the console, where it does not say which rank failed."""
+        message = f"uncaught exception: {failure.summary}"
+        record = logging.LogRecord("python", logging.CRITICAL, "<exit>", 0, message, None, None)
+        record.exc_text = failure.traceback
+        self.handle(record)
+
+    def on_exit(self) -> None:
+        self.close()

@@ -1,0 +1,143 @@
+"""A process's place in a log folder, and the files that it keeps there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from os.path import join
+
+from compile_safe_log._ranks.file_names import FileName, Suffix, archive_name, new_token
+from compile_safe_log._ranks.identity import launch, lifetime, placement, processes
+from compile_safe_log._ranks.identity.launchers import Placement
+from compile_safe_log._ranks.writing import archive
+from compile_safe_log._settings.values import SettingError
+from compile_safe_log._terminal import warn
+
+_FLAGS = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+class FolderError(SettingError, OSError):
+    """The log folder cannot be used."""
+
+
+def unusable(directory: str, error: OSError) -> FolderError:
+    in_the_way = isinstance(error, FileExistsError | NotADirectoryError)
+    cause = "a file stands where a folder is needed" if in_the_way else error.strerror or error
+    return FolderError(
+        f"Cannot write logs in {directory!r}: {cause}. "
+        "Choose a folder that has free space and that every rank can write to."
+    )
+
+
+class _Memberships(lifetime.Listener):
+    """The files that tell later launches that this process still runs."""
+
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self.warned_of_split = False
+
+    def after_fork(self) -> None:
+        self.paths = set()
+
+    def on_exit(self) -> None:
+        for path in self.paths:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+_memberships = _Memberships()
+
+
+class Folder:
+    """Joins this process's launch in `directory`, and archives earlier launches."""
+
+    def __init__(self, directory: str, run_id: str | None) -> None:
+        self.directory = directory
+        self._launch = launch.find(directory, run_id)
+        process = processes.identify()
+        try:
+            self.run, won = archive.claim(directory, self._launch)
+            membership = archive.enrol(directory, self.run, process)
+            if not os.access(directory, os.W_OK):
+                raise PermissionError("permission denied")
+        except OSError as error:
+            raise unusable(directory, error) from error
+        if membership in _memberships.paths:
+            return
+        _memberships.paths.add(membership)
+        lifetime.listen(_memberships)
+        is_first_rank = placement.current().rank == 0
+        if is_first_rank and self._launch.kind == "unknown":
+            warn(
+                f"the launcher gives no id for this launch, so earlier logs in {directory!r} stay "
+                "where they are. Set COMPILE_SAFE_LOG_RUN_ID to a new value for each launch."
+            )
+        if won or is_first_rank:  # rank 0 too, in case the winner dies first
+            try:
+                archive.archive_earlier(directory, self.run, self._launch, process)
+            except OSError as error:
+                warn(f"some earlier logs stay in {directory!r}, as they cannot be moved: {error}")
+
+    def warn_if_split(self, now: Placement) -> None:
+        """A process that set up as if alone, and then became a rank, has a run to itself."""
+        rank, local_rank, world_size = now
+        if self._launch.kind != "local" or not rank or rank + 1 != world_size:
+            return  # the last rank speaks for all
+        is_own = self._launch.id.startswith(f"process:{processes.identify()}")
+        if (is_own or local_rank not in (None, rank)) and not _memberships.warned_of_split:
+            _memberships.warned_of_split = True
+            warn(
+                f"ranks set up logging before they knew of each other, so {self.directory!r} has "
+                "this job under several run numbers. Set COMPILE_SAFE_LOG_RUN_ID to a new value "
+                "for each launch, or set up after init_process_group()."
+            )
+
+
+class OwnFile:
+    """One file of this process, which a later launch may archive at any moment."""
+
+    def __init__(self, folder: Folder, name: FileName) -> None:
+        self._folder = folder
+        self.name = name
+
+    @classmethod
+    def new(cls, folder: Folder, rank: int | None, suffix: Suffix) -> OwnFile:
+        return cls(folder, FileName(rank, folder.run, new_token(), 0, suffix))
+
+    def part(self, part: int) -> OwnFile:
+        return OwnFile(self._folder, self.name._replace(part=part))
+
+    def _homes(self) -> tuple[str, str]:
+        """In the order in which a file moves, so that looking in turn cannot miss it."""
+        directory = self._folder.directory
+        return directory, join(directory, archive_name(self.name.run))
+
+    @property
+    def path(self) -> str:
+        paths = [join(home, str(self.name)) for home in self._homes()]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def create(self) -> int:
+        os.makedirs(self._folder.directory, exist_ok=True)
+        path = join(self._folder.directory, str(self.name))
+        return os.open(path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def reopen(self) -> int | None:
+        for home in self._homes():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return os.open(join(home, str(self.name)), _FLAGS)
+        return None
+
+    def rename(self, rank: int | None) -> None:
+        """Put the rank in the name, now that it is known. The old name stays if that fails."""
+        name = self.name._replace(rank=rank)
+        for home in self._homes():
+            with contextlib.suppress(OSError):
+                os.rename(join(home, str(self.name)), join(home, str(name)))
+                self.name = name
+                return
+
+    def delete(self) -> None:
+        for home in self._homes():
+            with contextlib.suppress(OSError):
+                os.unlink(join(home, str(self.name)))

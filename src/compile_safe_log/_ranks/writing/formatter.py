@@ -1,0 +1,104 @@
+"""Turn a record into one entry of a text or JSON-lines log."""
+
+from __future__ import annotations
+
+import json
+import logging
+import socket
+from typing import Any, Literal
+
+from compile_safe_log._ranks import formats
+from compile_safe_log._ranks.identity.placement import stamp
+from compile_safe_log._settings.ranks import parse_format
+from compile_safe_log._terminal import UNSAFE
+
+_NOT_EXTRA = {
+    *vars(logging.LogRecord("", 0, "", 0, "", None, None)),
+    *("message", "asctime", "rank", "local_rank", "world_size"),
+}
+
+
+class RankFormatter(logging.Formatter):
+    """Format records as "text", as "json", or with a pattern that may use `%(rank)s`.
+
+    No message can pass for another record, or send control codes to a terminal.
+    """
+
+    def __init__(
+        self,
+        fmt: str | None = "text",
+        datefmt: str | None = None,
+        style: Literal["%", "{", "$"] = "%",
+        validate: bool = True,
+    ) -> None:
+        fmt = fmt or "text"
+        if style == "%" and validate:
+            fmt = parse_format("format", fmt)
+        self._kind = fmt if fmt in ("text", "json") else "pattern"
+        super().__init__(fmt if self._kind == "pattern" else None, datefmt, style, validate)
+        self._timestamps = formats.Timestamps()
+        self._host = socket.gethostname()
+        self._encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
+
+    def format(self, record: logging.LogRecord) -> str:
+        rank = stamp(record)[0]
+        if self._kind == "json":
+            return self._format_json(record)
+        if self._kind == "pattern":
+            return formats.fold(super().format(record))
+        if record.exc_info or record.exc_text or record.stack_info:
+            body = super().format(record)
+        else:
+            body = record.message = record.getMessage()
+        return formats.fold(
+            f"{self._timestamps.format(record.created)} "
+            f"{formats.level_label(record.levelno, record.levelname)} "
+            f"[rank {'?' if rank is None else rank}] "
+            f"{record.name} {record.filename}:{record.lineno}: {body}"
+        )
+
+    def _format_json(self, record: logging.LogRecord) -> str:
+        rank, local_rank, world_size = numbers = stamp(record)
+        fields: dict[str, Any] = {
+            "version": formats.VERSION,
+            "time": self._timestamps.format(record.created),
+            "level": record.levelname,
+            "levelno": record.levelno,
+            "rank": rank,
+            "local_rank": local_rank,
+            "world_size": world_size,
+            "host": self._host,
+            "pid": record.process,
+            "logger": record.name,
+            "file": record.pathname,
+            "line": record.lineno,
+            "function": record.funcName,
+            "message": record.getMessage(),
+        }
+        if record.exc_info and not record.exc_text:
+            record.exc_text = self.formatException(record.exc_info)
+        if record.exc_text:
+            fields["exception"] = record.exc_text
+        if record.stack_info:
+            fields["stack"] = self.formatStack(record.stack_info)
+        given = vars(record)
+        keys = [key for key in given if key not in _NOT_EXTRA and not str(key).startswith("_")]
+        for key, number in zip(("rank", "local_rank", "world_size"), numbers, strict=True):
+            if given.get(key, number) is not number and repr(given[key]) != repr(number):
+                keys.append(key)  # the caller's own, such as the rank of a LoRA adapter
+        if keys:
+            fields["extra"] = {str(key): self._encodable(given[key]) for key in keys}
+        line = self._encode(fields)
+        if line.isprintable():
+            return line
+        return UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+
+    def _encodable(self, value: object) -> object:
+        """One awkward value, such as a NaN loss, must not cost the record or make bad JSON."""
+        try:
+            return json.loads(self._encode(value))
+        except Exception:
+            try:
+                return str(value)
+            except Exception:
+                return f"<unprintable {type(value).__name__}>"

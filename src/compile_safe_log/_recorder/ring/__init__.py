@@ -1,0 +1,1 @@
+"""The ring file: its layout, its writer and its reader."""

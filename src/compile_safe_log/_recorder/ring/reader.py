@@ -1,0 +1,214 @@
+"""Read a ring file, trusting none of it: its writer may be mid-entry, or have died there."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from compile_safe_log._ranks.identity.processes import ProcessId
+from compile_safe_log._ranks.reading.runs import StoredFile
+from compile_safe_log._recorder.ring import layout
+from compile_safe_log._recorder.ring.layout import ENTRY_AT, IS_SPAN, RING_AT, SLOT_SIZE, TEXT_AT
+from compile_safe_log._settings.ranks import MAX_CAPACITY
+
+_SLOT = struct.Struct(
+    "<" + "".join(part.format[1:] for part in (layout.END, layout.CHECKSUM, layout.ENTRY))
+)
+_EMPTY = _SLOT.unpack(bytes(_SLOT.size))
+_LATEST_TIME = 2.5e11  # the year 9892, which can still be printed
+_NUMBER = (int, type(None))
+_STATUS_TYPES: dict[str, type | tuple[type, ...]] = {
+    "rank": _NUMBER,
+    "local_rank": _NUMBER,
+    "world_size": _NUMBER,
+    "host": str,
+    "process": str,
+    "parent_pid": int,
+    "started": float,
+    "epoch": int,
+    "state": str,
+    "failure": (str, type(None)),
+}
+
+
+class UnreadableRing(Exception):
+    """The message completes a sentence that starts with the file's name."""
+
+
+class Entry(NamedTuple):
+    sequence: int
+    time: float
+    span_id: int | None  # None for a log record
+    epoch: int
+    key: int
+    occurrence: int  # how often this epoch has passed this span or line; 0 if not counted
+    level: int
+    name: str
+    text: str
+    cut: bool
+    ended: float | None
+    is_open: bool
+
+
+@dataclass
+class Ring:
+    file: StoredFile
+    status: dict[str, Any]
+    process: ProcessId
+    activity: int
+    forgotten: int
+    entries: list[Entry]  # the last ones, the open ones, and the last of each kind; oldest first
+    occurrences: dict[int, int]  # by key
+    is_whole: bool  # nothing is overwritten or damaged, so an absent key never happened
+    last_time: float
+    usual_pause: float  # the longest time without an entry that has occurred twice
+    sigterm_stack: str
+    damage: list[str]
+
+
+def read_activity(file: StoredFile) -> int | None:
+    try:
+        with file.open() as stream:
+            stream.seek(layout.ACTIVITY_AT)
+            return int(layout.COUNTER.unpack(stream.read(layout.COUNTER.size))[0])
+    except (OSError, struct.error):
+        return None
+
+
+def read_ring(file: StoredFile, last: int) -> Ring:
+    try:
+        with file.open() as stream:
+            size = layout.file_size(_capacity(stream.read(layout.PREFIX.size)))
+            stream.seek(0)
+            data = stream.read(size)
+    except OSError as error:
+        raise UnreadableRing(f"cannot be read: {error.strerror}") from error
+    status, process = _status(data)
+    slots, torn = _whole_slots(data)
+    damage = [f"has {torn} torn {'entry' if torn == 1 else 'entries'}, skipped"] if torn else []
+    if len(data) < size:
+        damage.append("is cut short")
+
+    epoch = status["epoch"]
+    occurrences: dict[int, int] = {}
+    times, chosen = [], set(range(max(0, len(slots) - last), len(slots)))
+    last_of_kind = {}
+    for index, (_, _, time, ended, count, its_epoch, key, is_span) in enumerate(slots):
+        times.append(time)
+        last_of_kind[is_span] = index
+        if its_epoch >= epoch and count:
+            occurrences[key] = count
+        if ended:
+            times.append(ended)
+        elif is_span and its_epoch >= epoch:
+            chosen.add(index)
+    chosen.update(last_of_kind.values())
+    times.sort()
+    pauses = sorted([later - earlier for earlier, later in itertools.pairwise(times)])
+    stack = data[layout.STACK_AT : layout.KEPT_AT].rstrip(b"\0").decode("ascii", "replace")
+    return Ring(
+        file=file,
+        status=status,
+        process=process,
+        activity=layout.COUNTER.unpack_from(data, layout.ACTIVITY_AT)[0],
+        forgotten=layout.COUNTER.unpack_from(data, layout.FORGOTTEN_AT)[0],
+        entries=[_entry(data, slots[index][1], epoch) for index in sorted(chosen)],
+        occurrences=occurrences,
+        is_whole=not damage and (not slots or slots[-1][0] == len(slots) - 1),
+        last_time=max([status["started"], *times[-1:]]),
+        usual_pause=pauses[-2] if len(pauses) > 1 else 0.0,
+        sigterm_stack=stack if stack.startswith("Stack (most recent") else "",
+        damage=damage,
+    )
+
+
+def _capacity(data: bytes) -> int:
+    if len(data) < layout.PREFIX.size:
+        raise UnreadableRing("is cut short before the end of its header")
+    magic, version, capacity = layout.PREFIX.unpack_from(data)
+    if magic != layout.MAGIC or version == 0:
+        raise UnreadableRing("is damaged: it does not start like a flight recorder file")
+    if version > layout.VERSION:
+        raise UnreadableRing(
+            f"has format version {version}, and this release reads version {layout.VERSION}; "
+            "upgrade compile-safe-log to read it"
+        )
+    if not 0 < capacity <= MAX_CAPACITY:
+        raise UnreadableRing(f"is damaged: its header gives a capacity of {capacity}")
+    return int(capacity)
+
+
+def _status(data: bytes) -> tuple[dict[str, Any], ProcessId]:
+    for offset in layout.STATUS_AT:
+        try:
+            checksum, length = layout.STATUS.unpack_from(data, offset)
+            text = data[offset + layout.STATUS.size : offset + layout.STATUS_SIZE][:length]
+            if crc32(text) != checksum:
+                continue
+            status = json.loads(text)
+            is_typed = all(isinstance(status[name], kind) for name, kind in _STATUS_TYPES.items())
+            if is_typed and (process := ProcessId.parse(status["process"])):
+                return status, process
+        except (KeyError, TypeError, ValueError, struct.error):
+            continue
+    raise UnreadableRing("is damaged: both copies of its header are unreadable")
+
+
+def _whole_slots(
+    data: bytes,
+) -> tuple[list[tuple[int, int, float, float, int, int, int, int]], int]:
+    """The slots that pass their checksums, in order, and the number that do not.
+
+    This runs for every entry of every rank, so it decodes no text.
+    """
+    slots, torn = {}, 0
+    for offset in range(layout.KEPT_AT, len(data) - SLOT_SIZE + 1, SLOT_SIZE):
+        fields = _SLOT.unpack_from(data, offset)
+        end_sum, ended, checksum, sequence, time, _, count, epoch, key, _, flags, length = fields
+        if (
+            crc32(data[offset + ENTRY_AT : offset + TEXT_AT + length]) == checksum
+            and 0 <= time < _LATEST_TIME
+            and (not (end_sum or ended) or crc32(layout.TIME.pack(ended)) == end_sum)
+            and 0 <= ended < _LATEST_TIME
+        ):
+            # A span that was being moved to a kept slot is in both places. The kept one is first.
+            if offset < RING_AT or sequence not in slots:
+                slots[sequence] = (
+                    sequence,
+                    offset,
+                    time,
+                    ended,
+                    count,
+                    epoch,
+                    key,
+                    flags & IS_SPAN,
+                )
+        elif fields != _EMPTY:
+            torn += 1
+    return sorted(slots.values()), torn
+
+
+def _entry(data: bytes, offset: int, current_epoch: int) -> Entry:
+    fields = _SLOT.unpack_from(data, offset)
+    _, ended, _, sequence, time, span_id, count, epoch, key, level, flags, length = fields
+    text = data[offset + TEXT_AT : offset + TEXT_AT + length].decode("utf-8", "ignore")
+    name, _, text = text.partition("\0")
+    is_span = bool(flags & IS_SPAN)
+    return Entry(
+        sequence=sequence,
+        time=time,
+        span_id=span_id if is_span else None,
+        epoch=epoch,
+        key=key,
+        occurrence=count,
+        level=level,
+        name=name,
+        text=text,
+        cut=bool(flags & layout.IS_CUT),
+        ended=ended or None,
+        is_open=is_span and not ended and epoch >= current_epoch,
+    )

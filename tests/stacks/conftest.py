@@ -1,1 +1,0 @@
-from compile_support import clean_state  # noqa: F401
