@@ -6,8 +6,8 @@ import dataclasses
 import json
 from typing import Any
 
+from compile_safe_log._breaks.counts import Counts
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak
-from compile_safe_log._breaks.report import GraphBreakReport
 
 FORMAT = "compile-safe-log/graph-breaks"
 VERSION = 1
@@ -33,12 +33,12 @@ class NotAReportError(ValueError):
     """Valid JSON that was never meant to be a report."""
 
 
-def dumps(report: GraphBreakReport) -> str:
+def dumps(report: Counts) -> str:
     document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(report)}
     return json.dumps(document, indent=2) + "\n"
 
 
-def loads(text: str | bytes) -> GraphBreakReport:
+def read_fields(text: str | bytes) -> dict[str, Any]:
     document = _parse(text)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise NotAReportError(
@@ -59,12 +59,12 @@ def loads(text: str | bytes) -> GraphBreakReport:
         for name, kind in _LISTS.items()
     }
     document = {"rank": None, "world_size": None, **document}  # some tools drop nulls
-    return GraphBreakReport(
-        graphs=_field(document, "graphs", "int"),
-        rank=_field(document, "rank", "int | None"),
-        world_size=_field(document, "world_size", "int | None"),
+    return {
+        "graphs": _field(document, "graphs", "int"),
+        "rank": _field(document, "rank", "int | None"),
+        "world_size": _field(document, "world_size", "int | None"),
         **lists,
-    )
+    }
 
 
 def _parse(text: str | bytes) -> Any:

@@ -2,38 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak
-
-NOTHING_COMPILED = (
-    "Nothing was compiled, so nothing could be counted. Is torch.compile called, and not turned "
-    "off by TORCHDYNAMO_DISABLE? If the code was compiled earlier, call torch.compiler.reset()."
-)
+from compile_safe_log._breaks import json_format
+from compile_safe_log._breaks.counts import Counts
+from compile_safe_log._breaks.text import counted, render
 
 
-@dataclasses.dataclass
-class GraphBreakReport:
+class GraphBreakReport(Counts):
     """What Dynamo did while `count_graph_breaks()` was open. `str()` gives a table."""
-
-    graphs: int = 0
-    breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
-    recompilations: list[FrameEvent] = dataclasses.field(default_factory=list)
-    fallbacks: list[FrameEvent] = dataclasses.field(default_factory=list)
-    deferred: list[CallSite] = dataclasses.field(default_factory=list)
-    dropped: list[CallSite] = dataclasses.field(default_factory=list)
-    rank: int | None = None
-    """Set by `compile-safe-log run` in a distributed job, like `world_size`."""
-    world_size: int | None = None
-
-    @property
-    def logging_breaks(self) -> list[GraphBreak]:
-        return [item for item in self.breaks if item.is_logging]
-
-    @property
-    def nothing_compiled(self) -> bool:
-        """If true, an empty `breaks` says nothing about the code."""
-        return not self.graphs and not self.breaks
 
     def assert_within(
         self, *, max_breaks: int | None = None, max_logging_breaks: int | None = None
@@ -46,20 +21,14 @@ class GraphBreakReport:
             raise AssertionError("\n".join([*failures, "", str(self)]))
 
     def to_json(self) -> str:
-        from compile_safe_log._breaks.json_format import dumps
-
-        return dumps(self)
+        return json_format.dumps(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> GraphBreakReport:
         """Read what `to_json()` wrote. Raises ValueError if it is damaged, or a newer version."""
-        from compile_safe_log._breaks.json_format import loads
-
-        return loads(text)
+        return cls(**json_format.read_fields(text))
 
     def __str__(self) -> str:
-        from compile_safe_log._breaks.text import render
-
         return render(self)
 
 
@@ -81,7 +50,3 @@ def budget_failures(
     if report.nothing_compiled and (max_breaks, max_logging_breaks) != (None, None):
         failures.append("The budget does not pass, because nothing was compiled.")
     return failures
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -8,10 +8,14 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import TextIO
 
+from compile_safe_log._breaks.counts import Counts
 from compile_safe_log._breaks.entries import CallSite, Entry, FrameEvent, GraphBreak
-from compile_safe_log._breaks.report import NOTHING_COMPILED, GraphBreakReport, counted
 from compile_safe_log._terminal import printable
 
+NOTHING_COMPILED = (
+    "Nothing was compiled, so nothing could be counted. Is torch.compile called, and not turned "
+    "off by TORCHDYNAMO_DISABLE? If the code was compiled earlier, call torch.compiler.reset()."
+)
 BOLD, RED, GREEN, YELLOW = "1", "31", "32", "33"
 _LONGEST_QUOTE = 160
 
@@ -20,12 +24,16 @@ def wants_colour(stream: TextIO) -> bool:
     return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb" and stream.isatty()
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def paint(text: str, style: str, colour: bool) -> str:
     return f"\x1b[{style}m{text}\x1b[0m" if colour else text
 
 
 def render(
-    report: GraphBreakReport,
+    report: Counts,
     *,
     colour: bool = False,
     seen_in: Callable[[GraphBreak], str] | None = None,
@@ -53,7 +61,7 @@ def titled(sections: dict[str, list[str]], colour: bool) -> list[str]:
     ]
 
 
-def summary(report: GraphBreakReport) -> str:
+def summary(report: Counts) -> str:
     breaks = counted(len(report.breaks), "graph break")
     if report.breaks:
         breaks += f" ({len(report.logging_breaks)} from logging)"
@@ -64,7 +72,7 @@ def summary(report: GraphBreakReport) -> str:
     return ", ".join(parts)
 
 
-def frames_left_to_eager(report: GraphBreakReport) -> int:
+def frames_left_to_eager(report: Counts) -> int:
     return len({(item.filename, item.lineno, item.function) for item in report.fallbacks})
 
 

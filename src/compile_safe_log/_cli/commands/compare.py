@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from compile_safe_log._breaks import GraphBreakReport, text
 from compile_safe_log._breaks.entries import GraphBreak
-from compile_safe_log._breaks.report import NOTHING_COMPILED
 from compile_safe_log._cli import compare_worker, program
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import as_job, read_folder
@@ -98,7 +97,7 @@ def _render(runs: dict[str, _Run], colour: bool) -> str:
 
     native, defer = runs["native"], runs["defer"]
     if any(run.report.nothing_compiled and not run.status for run in runs.values()):
-        blocks.append(text.paint(NOTHING_COMPILED, text.YELLOW, colour))
+        blocks.append(text.paint(text.NOTHING_COMPILED, text.YELLOW, colour))
     remaining = set(map(_line, defer.report.breaks))
     removed = [item for item in native.report.breaks if _line(item) not in remaining]
     sections = {
