@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compile_safe_log import GraphBreakReport
+from compile_safe_log._breaks.counter import Counter
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak
 from compile_safe_log._breaks.job_reports import Job
 from compile_safe_log._breaks.text import table
+from compile_safe_log._dynamo.counting.events import FrameOutcome
 
 counts = st.integers(min_value=0)
 any_text = st.text(st.characters(exclude_categories=["Cs"]), max_size=20)
@@ -30,6 +32,7 @@ reports = st.builds(
     fallbacks=entries(FrameEvent),
     deferred=entries(CallSite),
     dropped=entries(CallSite),
+    package_faults=entries(FrameEvent),
     rank=st.none() | counts,
     world_size=st.none() | counts,
 )
@@ -79,13 +82,14 @@ def test_the_format_is_frozen():
         "dropped": [],
         "rank": None,
         "world_size": None,
+        "package_faults": [],
     }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_other_tools_save_it(encoding):
     document = {**json.loads(SAMPLE.to_json()), "graphs": 2.0, "added later": 1}
-    del document["rank"]
+    del document["rank"], document["package_faults"]
     text = json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n")
     assert GraphBreakReport.from_json(text.encode(encoding)) == SAMPLE
 
@@ -152,6 +156,18 @@ def test_ranks_that_differ_are_pointed_out():
         "Processes differ",
         "ranks 0-1, 3 1 graph, 1 graph break (0 from logging), 0 recompilations",
         "rank 2 2 graphs, 2 graph breaks (0 from logging), 0 recompilations",
+    ]
+
+
+def test_a_fault_of_the_package_on_one_rank_is_listed():
+    counter = Counter()
+    counter._on_frame(FrameOutcome("model.py", 3, "f", graphs=1, package_fault="KeyError: 'x'"))
+    job = Job({"a": GraphBreakReport(1, [], [], [], [], [], 0, 2), "b": counter.report})
+    assert job.total.package_faults == counter.report.package_faults
+    assert job.render(colour=False).splitlines()[2:] == [
+        "Compiled without compile_safe_log",
+        "  line        function  count  cause",
+        "  model.py:3  f         1      KeyError: 'x'",
     ]
 
 

@@ -95,6 +95,7 @@ class Counter:
         report.breaks = combine([*report.breaks, *lines.values()])
         report.recompilations = _with(report.recompilations, frame, frame.recompile_cause)
         report.fallbacks = _with(report.fallbacks, frame, frame.fallback_cause)
+        report.package_faults = _with(report.package_faults, frame, frame.package_fault)
 
 
 def _with(events: list[FrameEvent], frame: FrameOutcome, cause: str | None) -> list[FrameEvent]:

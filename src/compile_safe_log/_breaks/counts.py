@@ -20,6 +20,8 @@ class Counts:
     rank: int | None = None
     """Set by `compile-safe-log run` in a distributed job, like `world_size`."""
     world_size: int | None = None
+    package_faults: list[FrameEvent] = dataclasses.field(default_factory=list)
+    """Frames in which this package failed, and which were compiled again without it."""
 
     @property
     def logging_breaks(self) -> list[GraphBreak]:

@@ -40,7 +40,7 @@ class GraphBreak(Entry):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FrameEvent(Entry):
-    """A frame that was compiled again, or that fell back to eager."""
+    """A frame that was compiled again, fell back to eager, or was compiled without this package."""
 
     cause: str
 

@@ -76,6 +76,7 @@ def _merge(reports: Sequence[GraphBreakReport], add: Callable[[int, int], int]) 
         fallbacks=combine((item for report in reports for item in report.fallbacks), add),
         deferred=combine((item for report in reports for item in report.deferred), add),
         dropped=combine((item for report in reports for item in report.dropped), add),
+        package_faults=combine((item for report in reports for item in report.package_faults), add),
     )
 
 

@@ -18,7 +18,10 @@ _LISTS = {
     "fallbacks": FrameEvent,
     "deferred": CallSite,
     "dropped": CallSite,
+    "package_faults": FrameEvent,
 }
+# Some tools drop nulls, and the first release did not write the others.
+_OPTIONAL: dict[str, Any] = {"rank": None, "world_size": None, "package_faults": []}
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "str": ((str,), "text"),
     "bool": ((bool,), "true or false"),
@@ -51,6 +54,7 @@ def read_fields(text: str | bytes) -> dict[str, Any]:
             f"the report has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade compile-safe-log."
         )
+    document = {**_OPTIONAL, **document}
     lists: dict[str, Any] = {
         name: [
             _entry(kind, row, f"{name}[{index}].")
@@ -58,7 +62,6 @@ def read_fields(text: str | bytes) -> dict[str, Any]:
         ]
         for name, kind in _LISTS.items()
     }
-    document = {"rank": None, "world_size": None, **document}  # some tools drop nulls
     return {
         "graphs": _field(document, "graphs", "int"),
         "rank": _field(document, "rank", "int | None"),

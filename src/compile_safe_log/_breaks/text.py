@@ -45,6 +45,7 @@ def render(
     sections = {
         "Graph breaks": break_table(report.breaks, seen_in),
         "Fell back to eager": _frame_table(report.fallbacks),
+        "Compiled without compile_safe_log": _frame_table(report.package_faults),
         "Recompiled": _frame_table(report.recompilations),
         "Deferred": _call_table(report.deferred),
         "Dropped": _call_table(report.dropped),

@@ -52,3 +52,5 @@ class FrameOutcome:
     fallback_cause: str | None = None
     blind_spot: str | None = None
     """Set if the watch failed, in which case the other fields cannot be trusted."""
+    package_fault: str | None = None
+    """Set if this package failed while tracing, so that the frame was compiled without it."""
