@@ -21,6 +21,8 @@ class Decision(NamedTuple):
     mode: Literal["defer", "drop", "native"]
     why: str = ""
     advice: str = ""
+    rule: str = ""
+    """The subject of the rule that decided, such as "info" or "logger:transformers"."""
 
 
 observers: list[Callable[[Decision], None]] = []

@@ -12,6 +12,8 @@ class Choice(NamedTuple):
     mode: Mode
     why: str = ""
     advice: str = ""
+    rule: str = ""
+    """The subject of the rule that decided: a key of `by_name`, or "logger:" and its name."""
 
 
 def choose(
@@ -25,10 +27,10 @@ def choose(
 ) -> Choice:
     """`names` are what a rule may call the callee, the most specific first."""
     if logger_name is not None and (subject := logger_rule(rules, logger_name)):
-        return _by_rule(f"logger:{subject}=", rules.by_logger[subject])
+        return _by_rule(f"logger:{subject}", rules.by_logger[subject])
     for name in names:
         if name in rules.by_name:
-            return _by_rule(f"{name}=", rules.by_name[name])
+            return _by_rule(name, rules.by_name[name])
     if rules.default == "native":
         return _by_rule("", "native")
     if ignored_by_torch and rules.default is None and not rules.excluded.intersection(names):
@@ -64,5 +66,6 @@ def leaves_all_native(rules: Rules) -> bool:
 
 
 def _by_rule(subject: str, mode: Mode) -> Choice:
-    advice = f"Change it to {subject}defer." if mode == "native" else ""
-    return Choice(mode, f"{MODE} says {subject}{mode}", advice)
+    prefix = f"{subject}=" if subject else ""
+    advice = f"Change it to {prefix}defer." if mode == "native" else ""
+    return Choice(mode, f"{MODE} says {prefix}{mode}", advice, subject)

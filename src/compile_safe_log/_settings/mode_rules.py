@@ -82,6 +82,11 @@ def current_rules() -> Rules:
     return _parse(*_sources(_arguments))
 
 
+def known_names() -> frozenset[str]:
+    """In lower case, the subjects that need no function of the user's to mean something."""
+    return frozenset(name.lower() for name in (*_KNOWN_NAMES, *dir(logging.Logger)))
+
+
 def describe() -> list[Setting]:
     current_rules()
     settings = []
