@@ -82,11 +82,13 @@ def test_selecting(folder, capsys, options, first, count):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: codecs.BOM_UTF8 + data,
         lambda data: data.decode().encode("utf-16"),
+        lambda data: codecs.BOM_UTF16_BE + data.decode().replace("\n", "\r\n").encode("utf-16-be"),
+        lambda data: bytes(300) + data,
         lambda data: data.replace(b" \n", b"\n") + b"\n\n",
         lambda data: data + bytes(300),
         lambda data: data.rstrip(),
     ],
-    ids=["crlf", "bom", "utf-16", "editor", "zeros", "no last line end"],
+    ids=["crlf", "bom", "utf-16", "utf-16-be", "zeros first", "editor", "zeros", "no line end"],
 )
 def test_files_as_they_get_saved(folder, capsys, resave):
     for path in folder.glob("*.log"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import os
@@ -39,42 +38,33 @@ class _NewerFormat(Exception):
     pass
 
 
-def _chunks(file: StoredFile, size: int) -> Iterator[bytes]:
-    position, end = 0, None
-    while end is None or position < end:
-        with file.open() as stream:
-            if end is None:  # fixed now, or a running job could outpace the reader for ever
-                end = os.fstat(stream.fileno()).st_size
-            stream.seek(position)
-            chunk = stream.read(min(size, end - position))
-        if not chunk:
-            return
-        position += len(chunk)
-        yield chunk
+class _Reopening(io.RawIOBase):
+    """A file that is open only during each read, since a run can have thousands."""
+
+    def __init__(self, file: StoredFile) -> None:
+        self._file, self._position = file, 0
+        with file.open() as stream:  # fixed now, or a running job could outpace the reader for ever
+            self._end = os.fstat(stream.fileno()).st_size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with self._file.open() as stream:
+            stream.seek(self._position)
+            data = stream.read(min(len(buffer), self._end - self._position))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def _lines(file: StoredFile, chunk_size: int, note: Callable[[str], None]) -> Iterator[str]:
-    decoder = None
-    unfinished: list[str] = []
-    for chunk in _chunks(file, chunk_size):
-        if decoder is None:
-            wide = chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            characters = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")
-            decoder = io.IncrementalNewlineDecoder(characters("backslashreplace"), translate=True)
-        text, start = decoder.decode(chunk), 0
-        del chunk
-        while (stop := text.find("\n", start)) >= 0:
-            if unfinished:
-                yield "".join([*unfinished, text[start:stop]])
-                unfinished.clear()
-            else:
-                yield text[start:stop]
-            start = stop + 1
-        unfinished.append(text[start:])
-    last = "".join(unfinished) + (decoder.decode(b"", final=True) if decoder else "")
-    if last.strip("\0 \t\n") and not last.endswith("\n"):
-        note(f"{file.path} ends in the middle of a line, so its last record may be cut short.")
-    yield last.removesuffix("\n")
+    data = io.BufferedReader(_Reopening(file), chunk_size)
+    # Given three bytes, it goes by the byte-order mark alone.
+    for line in io.TextIOWrapper(data, json.detect_encoding(data.peek()[:3]), "backslashreplace"):
+        if not line.endswith("\n") and line.strip("\0 \t"):
+            note(f"{file.path} ends in the middle of a line, so its last record may be cut short.")
+        yield line.removesuffix("\n")
 
 
 def _number(value: object) -> int | None:
