@@ -17,6 +17,7 @@ import types
 from typing import Any
 
 from compile_safe_log._cli.errors import CommandError
+from compile_safe_log._ranks.identity import failures, lifetime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,9 +74,13 @@ class Program:
             sys.modules["__main__"] = launcher
             raise CommandError(f"cannot run {self.target!r}: {error}") from None
         except SystemExit as request:
-            ending = _exit_status(request.code)
+            lifetime.report_exit(request.with_traceback(_programs_frames(request)))
+            ending = failures.exit_status(request)
+            if not isinstance(request.code, int | None):
+                print(request.code, file=sys.stderr)
         except BaseException as error:
-            _print_uncaught(error)
+            trace = _programs_frames(error)
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
             ending = error if isinstance(error, KeyboardInterrupt) else 1
         # Python would do these two after we return, too late to count them or set the status.
         threading._shutdown()  # type: ignore[attr-defined]
@@ -156,15 +161,8 @@ def _set_first_path(path: str, *, always: bool = False) -> None:
         sys.path.insert(0, path)
 
 
-def _exit_status(code: object) -> int:
-    if code is None or isinstance(code, int):
-        return code or 0
-    print(code, file=sys.stderr)
-    return 1
-
-
-def _print_uncaught(error: BaseException) -> None:
+def _programs_frames(error: BaseException) -> types.TracebackType | None:
     trace = error.__traceback__
     while trace is not None and trace.tb_frame.f_globals is globals():
         trace = trace.tb_next
-    sys.excepthook(type(error), error.with_traceback(trace), trace)
+    return trace

@@ -289,8 +289,9 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._start_afresh()
 
     def on_failure(self, failure: lifetime.Failure) -> None:
-        self._failure = printable(failure.summary)[:300]
-        self._end("failed")
+        if failure.thread is None:
+            self._failure = printable(failure.summary)[:300]
+            self._end("failed")
 
     def on_exit(self) -> None:
         self._end("exited")

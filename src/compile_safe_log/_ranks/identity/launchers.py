@@ -33,7 +33,7 @@ _FAMILIES = (
 def number(variable: str) -> int | None:
     """A launcher's variable as a count. Scripts leave "-1" or "" there to mean "none"."""
     text = os.environ.get(variable, "").strip()
-    return int(text) if text.isdecimal() and len(text) < 10 else None
+    return int(text) if text.isdecimal() and len(text) < 100 else None
 
 
 def _claims() -> Iterator[Placement]:

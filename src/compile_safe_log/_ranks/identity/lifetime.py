@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import multiprocessing.process
 import multiprocessing.util
 import os
-import pickle
 import sys
-import traceback
+import threading
 import weakref
 from collections.abc import Callable
-from types import TracebackType
-from typing import NamedTuple
+from types import ModuleType, TracebackType
+from typing import Any
+
+import wrapt
 
 from compile_safe_log._ranks.identity import launchers
+from compile_safe_log._ranks.identity.failures import Failure as Failure
+from compile_safe_log._ranks.identity.failures import describe
 
-
-class Failure(NamedTuple):
-    """The exception that ended the program."""
-
-    summary: str
-    traceback: str
+# It runs a child's target, prints what that raises, and calls no hook.
+_BOOTSTRAP = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
+_UNASSIGNED_TOOL_IDS = (4, 3)  # of sys.monitoring
 
 
 class Listener:
@@ -31,36 +32,93 @@ class Listener:
         """Called in the child."""
 
     def on_failure(self, failure: Failure) -> None:
-        """Called at most once, before `on_exit`."""
+        """Called for each thread that fails, and at most once for the process."""
 
     def on_exit(self) -> None:
         """Not called when a signal or `os._exit` ends the process."""
 
 
+class _Hook:
+    """A module's `excepthook`, which still calls the one that it replaces."""
+
+    def __init__(self, module: Any, hear: Callable[..., None]) -> None:
+        self._module = module
+        self._hear = hear
+        self._previous: Callable[..., object] | None = None
+
+    def __call__(self, *arguments: object) -> None:
+        try:
+            self._hear(*arguments)
+        finally:
+            (self._previous or self._module.__excepthook__)(*arguments)
+
+    def install(self) -> None:
+        if self._previous is None:
+            self._previous, self._module.excepthook = self._module.excepthook, self
+
+    def remove(self) -> None:
+        if self._previous and self._module.excepthook is self:
+            self._module.excepthook, self._previous = self._previous, None
+
+
 class _Hooks:
     def __init__(self) -> None:
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self._previous_excepthook: Callable[..., object] | None = None
-        self._exit_hooked = self._failed = self._exited = False
+        self._excepthooks = _Hook(sys, self._uncaught), _Hook(threading, self._uncaught_in_thread)
+        self._follows_child = self._follows_hydra = self._failed = self._exited = False
         atexit.register(self._exit)
+        multiprocessing.util.register_after_fork(self, _Hooks._follow_child)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def add(self, listener: Listener) -> None:
         self.listeners.add(listener)
-        if not self._exit_hooked and multiprocessing.parent_process() is not None:
-            # A child that `multiprocessing` forks skips atexit.
-            multiprocessing.util.Finalize(None, self._exit, exitpriority=-1)
-            self._exit_hooked = True
+        if not self._follows_child and launchers.multiprocessing_parent() is not None:
+            self._follow_child()
 
     def watch_failures(self) -> None:
-        if self._previous_excepthook is None:
-            self._previous_excepthook, sys.excepthook = sys.excepthook, self._excepthook
+        for hook in self._excepthooks:
+            hook.install()
+        if not self._follows_hydra:
+            self._follows_hydra = True
+            wrapt.register_post_import_hook(self._follow_hydra, "hydra._internal.utils")
 
     def unwatch_failures(self) -> None:
-        wanted = any(type(each).on_failure is not Listener.on_failure for each in self.listeners)
-        if not wanted and self._previous_excepthook and sys.excepthook == self._excepthook:
-            sys.excepthook, self._previous_excepthook = self._previous_excepthook, None
+        if all(type(each).on_failure is Listener.on_failure for each in self.listeners):
+            for hook in self._excepthooks:
+                hook.remove()
+
+    def _follow_child(self) -> None:
+        if not self.listeners:
+            return
+        self._follows_child = True
+        # A child that `multiprocessing` forks skips atexit.
+        multiprocessing.util.Finalize(None, self._exit, exitpriority=-1)
+        if sys.version_info >= (3, 12):
+            # From 3.12.4 on, finalizers run when the exception is already gone. These events are
+            # for that one function's lines, and cost the program nothing.
+            monitoring, line = sys.monitoring, sys.monitoring.events.LINE
+            free = [tool for tool in _UNASSIGNED_TOOL_IDS if monitoring.get_tool(tool) is None]
+            if free and __name__ not in map(monitoring.get_tool, _UNASSIGNED_TOOL_IDS):
+                monitoring.use_tool_id(free[0], __name__)
+                monitoring.register_callback(free[0], line, self._check_child)
+                monitoring.set_local_events(free[0], _BOOTSTRAP, line)
+
+    def _check_child(self, *event: object) -> None:
+        _, error, frames = sys.exc_info()
+        # A forked child also inherits whatever exception its parent was handling.
+        if frames is not None and frames.tb_frame.f_code is _BOOTSTRAP:
+            self.fail(error)
+
+    def _follow_hydra(self, module: ModuleType) -> None:
+        """Hydra asks this question only when it is about to print an exception and exit."""
+
+        def ask(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            self.fail(sys.exc_info()[1])
+            return wrapped(*args, **kwargs)
+
+        if hasattr(module, "is_under_debugger"):
+            wrapt.wrap_function_wrapper(module, "is_under_debugger", ask)
 
     def _tell(self, event: Callable[[Listener], None]) -> None:
         for listener in list(self.listeners):
@@ -68,20 +126,20 @@ class _Hooks:
                 event(listener)
 
     def _after_fork(self) -> None:
-        self._exit_hooked = self._failed = self._exited = False
+        self._follows_child = self._failed = self._exited = False
         self._tell(lambda listener: listener.after_fork())
 
-    def _excepthook(
-        self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
-    ) -> None:
-        try:
-            self._fail(_describe(error))
-        finally:
-            (self._previous_excepthook or sys.__excepthook__)(kind, error, frames)
+    def _uncaught(self, kind: object, error: BaseException, frames: TracebackType | None) -> None:
+        self.fail(error)
 
-    def _fail(self, failure: Failure | None) -> None:
+    def _uncaught_in_thread(self, arguments: threading.ExceptHookArgs) -> None:
+        if (failure := describe(arguments.exc_value)) and failure.exit_status is None:
+            named = failure._replace(thread=arguments.thread.name if arguments.thread else "?")
+            self._tell(lambda listener: listener.on_failure(named))
+
+    def fail(self, error: BaseException | None) -> None:
         # At a prompt, an exception ends nothing.
-        if failure and not self._failed and not hasattr(sys, "ps1"):
+        if not self._failed and not hasattr(sys, "ps1") and (failure := describe(error)):
             self._failed = True
             self._tell(lambda listener: listener.on_failure(failure))
 
@@ -89,37 +147,16 @@ class _Hooks:
         if self._exited:
             return
         self._exited = True
-        # These find the failure when someone has replaced the hook, or never calls it.
-        self._fail(_describe(getattr(sys, "last_value", None)) or _spawn_failure())
+        self._check_child()
+        self.fail(getattr(sys, "last_value", None))  # in case someone has replaced the hook
         self._tell(lambda listener: listener.on_exit())
-
-
-def _describe(error: BaseException | None) -> Failure | None:
-    if error is None:
-        return None
-    summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0]
-    return Failure(summary.strip(), "".join(traceback.format_exception(error)).rstrip())
-
-
-def _spawn_failure() -> Failure | None:
-    """`mp.spawn` catches its child's exception, and leaves the traceback for the parent."""
-    arguments = launchers.spawn_arguments()
-    if arguments is None:
-        return None
-    try:
-        with open(arguments[3], "rb") as file:
-            text = str(pickle.load(file)).rstrip()  # written by this very process
-    except Exception:
-        return None
-    lines = text.rpartition("Traceback (most recent call last):\n")[2].splitlines()
-    return Failure(next((line for line in lines if not line.startswith(" ")), ""), text)
 
 
 _hooks = _Hooks()
 
 
 def listen(listener: Listener) -> None:
-    """Safe to repeat. A forked child must call it again to hear of its own exit."""
+    """Safe to repeat."""
     _hooks.add(listener)
     if type(listener).on_failure is not Listener.on_failure:
         _hooks.watch_failures()
@@ -128,3 +165,8 @@ def listen(listener: Listener) -> None:
 def stop_listening(listener: Listener) -> None:
     _hooks.listeners.discard(listener)
     _hooks.unwatch_failures()
+
+
+def report_exit(request: SystemExit) -> None:
+    """Python tells no hook of `sys.exit`, so whoever catches it last must."""
+    _hooks.fail(request)

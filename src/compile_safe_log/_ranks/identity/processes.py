@@ -80,6 +80,11 @@ def is_running(process: ProcessId, observer: ProcessId) -> bool | None:
     return True
 
 
+def is_stopped(process: ProcessId) -> bool:
+    """Whether a signal or a debugger has stopped a process that is known to run on this host."""
+    return _status(process.pid)[:1] in (["T"], ["t"])
+
+
 def find_ancestor(words: tuple[str, ...]) -> ProcessId | None:
     """The nearest ancestor whose command line has one of `words` as a program or a module."""
     pid = os.getppid()

@@ -199,7 +199,7 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
 
     def on_failure(self, failure: lifetime.Failure) -> None:
         """Python prints the traceback on the console, where it does not say which rank failed."""
-        message = f"uncaught exception: {failure.summary}"
+        message = failure.message
         record = logging.LogRecord("python", logging.CRITICAL, "<exit>", 0, message, None, None)
         record.exc_text = failure.traceback
         self.handle(record)

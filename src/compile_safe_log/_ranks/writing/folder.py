@@ -10,6 +10,7 @@ from compile_safe_log._ranks.file_names import FileName, Suffix, archive_name, n
 from compile_safe_log._ranks.identity import launch, lifetime, placement, processes
 from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing import archive
+from compile_safe_log._settings.recorder import check_world_size
 from compile_safe_log._settings.values import SettingError
 from compile_safe_log._terminal import warn
 
@@ -52,6 +53,7 @@ class Folder:
     """Joins this process's launch in `directory`, and archives earlier launches."""
 
     def __init__(self, directory: str, run_id: str | None) -> None:
+        check_world_size(*placement.current()[::2])
         self.directory = directory
         self._launch = launch.find(directory, run_id)
         process = processes.identify()
