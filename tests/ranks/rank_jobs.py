@@ -22,7 +22,7 @@ from compile_safe_log._ranks.identity import lifetime, placement
 TIMEOUT = 300
 _LAUNCHERS = (
     *("COMPILE_SAFE_LOG", "_COMPILE_SAFE_LOG", "RANK", "LOCAL_", "WORLD_SIZE", "NODE_RANK"),
-    *("GROUP_", "TORCHELASTIC", "MASTER_", "SLURM", "OMPI", "PMI", "MPI_", "MV2"),
+    *("GROUP_", "TORCHELASTIC", "MASTER_", "SLURM", "OMPI", "PMI", "MPI_", "MV2", "PALS", "PBS_"),
 )
 
 PRELUDE = """\

@@ -7,6 +7,7 @@ report whenever it changes, and the first process collects its descendants' file
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -25,7 +26,7 @@ from compile_safe_log._cli import logging_flags
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import read_folder, tagged, write_report
 from compile_safe_log._dynamo.counting.events import CounterError
-from compile_safe_log._ranks.identity import placement
+from compile_safe_log._ranks.identity import children, placement
 
 _NOT_THE_PROGRAMS = ("torch", "compile_safe_log", "filelock")
 
@@ -64,7 +65,7 @@ class Tracker:
     def start(self) -> None:
         # The program may set variables that torch reads on import, so it must import torch first.
         wrapt.register_post_import_hook(self._attach, "torch._dynamo")
-        wrapt.register_post_import_hook(self._follow_spawns, "multiprocessing.spawn")
+        children.send("counter", self._start_of_child)
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         if self._plan.tally_path is not None:
             _tally_records(self._plan.tally_path)
@@ -81,11 +82,11 @@ class Tracker:
             failures = [path.read_text(encoding="utf-8") for path in spool.glob("*.failed")]
             if failure := self._counter.failure or next(iter(failures), None):
                 raise CommandError(str(failure))
-            children = {path.stem: report for path, report in read_folder(spool).items()}
+            others = {path.stem: report for path, report in read_folder(spool).items()}
         finally:
             shutil.rmtree(spool, ignore_errors=True)
         own = self._counter.report
-        return children if children and is_only_a_launcher(own) else {"main": own, **children}
+        return others if others and is_only_a_launcher(own) else {"main": own, **others}
 
     def _attach(self, _: object) -> None:
         try:
@@ -95,12 +96,8 @@ class Tracker:
             self._counter.failure = error
             self._save()
 
-    def _follow_spawns(self, spawn: Any) -> None:
-        def with_plan(wrapped: Any, _: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-            child = _StartOnArrival(self._plan.for_child(next(self._numbers)))
-            return {**wrapped(*args, **kwargs), "compile_safe_log": child}
-
-        wrapt.wrap_function_wrapper(spawn, "get_preparation_data", with_plan)
+    def _start_of_child(self) -> children.Call:
+        return functools.partial(_start_in_child, self._plan.for_child(next(self._numbers)))
 
     def _before_fork(self) -> None:
         self._forking = next(self._numbers)
@@ -135,16 +132,6 @@ def stamp_rank(report: GraphBreakReport) -> GraphBreakReport:
     if rank is not None and world_size != 1:
         report.rank, report.world_size = rank, world_size
     return report
-
-
-class _StartOnArrival:
-    """Travels in the data that multiprocessing sends, and is unpickled before the program loads."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _start_in_child, (self._plan,)
 
 
 def _start_in_child(plan: Plan) -> None:

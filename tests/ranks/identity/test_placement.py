@@ -11,6 +11,7 @@ from compile_safe_log._settings.ranks import INHERITED_LAUNCH
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=8"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_SIZE=6"
+PALS = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_APID=a"
 ONE_NODE = "RANK=1 WORLD_SIZE=2 GROUP_WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none"
 UUID = "TORCHELASTIC_RUN_ID=0b6c1c9e-8d0a-4c56-9f0e-2f1f3a4b5c6"
 
@@ -40,10 +41,38 @@ def enter(variables):
         ("NODE_RANK=1 LOCAL_RANK=2 WORLD_SIZE=8", (None, 2, 8)),
         ("NODE_RANK=1 WORLD_SIZE=8", (None, 0, 8)),
         (f"{SRUN} NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=8", (5, 1, 8)),
+        ("NODE_RANK=0 WORLD_SIZE=2", (0, 0, 2)),
+        ("GROUP_RANK=1 LOCAL_RANK=2 WORLD_SIZE=8", (None, 2, 8)),
+        (f"{SRUN} LOCAL_RANK=1", (5, 1, 8)),
+        (f"{SRUN} LOCAL_RANK=0 WORLD_SIZE=8", (5, 1, 8)),
+        (f"{SRUN} LOCAL_RANK=3 WORLD_SIZE=64", (None, 3, 64)),
+        (PALS, (5, 1, None)),
+        (f"{PALS} LOCAL_RANK=1", (5, 1, None)),
+        (f"{PALS} LOCAL_RANK=1 WORLD_SIZE=8", (5, 1, None)),
+        (f"{PALS} PMI_RANK=5 PMI_SIZE=8", (5, 1, 8)),
+        (f"{PALS} RANK=42 LOCAL_RANK=2 WORLD_SIZE=64", (42, 2, 64)),
+        ("PMIX_RANK=3", (3, None, None)),
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1 LOCAL_RANK=2", (2, 2, None)),
     ],
 )
 def test_the_numbers_come_from_one_launcher(variables, expected):
     enter(variables)
+    assert placement.current() == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (2, 2, None)),
+        ("NODE_RANK=0 WORLD_SIZE=8", (2, 2, 8)),
+        ("NODE_RANK=1 WORLD_SIZE=8", (None, 2, 8)),
+        ("SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2", (2, 2, None)),
+        ("SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2", (None, 2, None)),
+    ],
+)
+def test_a_child_of_mp_spawn_is_not_taken_for_its_node(variables, expected):
+    enter(variables)
+    placement.tracker.inherit(placement.tracker.heritage(2))
     assert placement.current() == expected
 
 
@@ -104,12 +133,26 @@ def launch_of(variables):
         (SRUN, "SLURM_RESTART_COUNT=1", False),
         (f"{SRUN} RANK=42 WORLD_SIZE=64", "SLURM_STEP_ID=1", True),
         (f"{OPEN_MPI} PMIX_NAMESPACE=a", "PMIX_NAMESPACE=b", False),
+        (f"{OPEN_MPI} PMIX_NAMESPACE=a", "OMPI_MCA_orte_precondition_transports=b", False),
+        (f"{OPEN_MPI} PMIX_NAMESPACE=a OMPI_COMM_WORLD_LOCAL_SIZE=3", "PMIX_SERVER_URI2=b", True),
+        (f"{OPEN_MPI} PMIX_NAMESPACE=a OMPI_COMM_WORLD_LOCAL_SIZE=6", "PMIX_SERVER_URI2=b", False),
+        (PALS, "PALS_RANKID=6", True),
+        (PALS, "PALS_APID=b", False),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=a", "PMIX_RANK=1", True),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=a", "PMIX_NAMESPACE=b", False),
     ],
 )
 def test_what_tells_launches_apart(first, then, is_same):
     one, other = launch_of(first), launch_of(then)
     assert one.kind == other.kind == "shared"
     assert (one.id == other.id) == is_same
+
+
+@pytest.mark.parametrize(
+    "variables", ["NODE_RANK={} WORLD_SIZE=2", "GROUP_RANK={} MASTER_ADDR=first-node"]
+)
+def test_the_nodes_of_lightning_are_one_launch(variables):
+    assert launch_of(variables.format(0)) == launch_of(variables.format(1)) == launch.UNKNOWN
 
 
 def test_a_child_keeps_its_parents_launch_although_it_knows_more():

@@ -33,6 +33,7 @@ _CONTEXT = (
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
+    "PALS_APID",
 )
 
 
@@ -101,6 +102,7 @@ def _work_out(run_id: str | None, inherited: Launch | None) -> Launch:
         or _from_torchrun()
         or _from_open_mpi(world_size)
         or _from_slurm(world_size)
+        or _from_pals_or_pmix(world_size)
         or _from_node_launcher(world_size)
     )
     return Launch(shared_id, "shared") if shared_id else inherited or _without_launcher(world_size)
@@ -138,7 +140,20 @@ def _from_open_mpi(world_size: int) -> str | None:
     namespace = os.environ.get("PMIX_NAMESPACE")
     if not namespace or number("OMPI_COMM_WORLD_SIZE") != world_size:
         return None
-    return f"mpirun:{os.environ.get('SLURM_JOB_ID', '')}:{namespace}"
+    # The namespace comes from mpirun's host name and pid, which repeat from container to container.
+    # Open MPI 4 adds a random key and mpirun's port. The PMIx server's port differs by node.
+    marks = ["SLURM_JOB_ID", "OMPI_MCA_orte_precondition_transports", "OMPI_MCA_orte_hnp_uri"]
+    if number("OMPI_COMM_WORLD_LOCAL_SIZE") == world_size:
+        marks.append("PMIX_SERVER_URI2")
+    return f"mpirun:{namespace}:{processes.digest(repr([*map(os.environ.get, marks)]))}"
+
+
+def _from_pals_or_pmix(world_size: int) -> str | None:
+    name = os.environ.get("PALS_APID") or os.environ.get("PMIX_NAMESPACE")
+    sizes = map(number, ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    if not name or "SLURM_STEP_ID" in os.environ or {*sizes} - {None, world_size}:
+        return None
+    return f"mpiexec:{os.environ.get('PBS_JOBID', '')}:{name}"
 
 
 def _from_slurm(world_size: int) -> str | None:
@@ -158,6 +173,12 @@ def _from_node_launcher(world_size: int) -> str | None:
     return f"launcher:{launcher}" if launcher else None
 
 
+def _is_one_of_several_nodes() -> bool:
+    """Lightning needs no WORLD_SIZE, and then the first node shows only by its address."""
+    node, address = launchers.node_rank(), os.environ.get("MASTER_ADDR", "localhost")
+    return bool(node) or (node == 0 and not address.startswith(("localhost", "127.", "::1")))
+
+
 def _without_launcher(world_size: int) -> Launch:
     parent = launchers.multiprocessing_parent()
     group = placement.process_group()
@@ -167,7 +188,7 @@ def _without_launcher(world_size: int) -> Launch:
             return Launch(_agree(store), "shared")
         except Exception:  # not every kind of store can compare and set
             return UNKNOWN
-    if world_size > 1 and parent is None:
+    if parent is None and (world_size > 1 or _is_one_of_several_nodes()):
         return UNKNOWN
     # Siblings from `mp.spawn` arrive at the id that their parent would make for itself.
     process = processes.identify(parent)

@@ -36,40 +36,77 @@ def number(variable: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 100 else None
 
 
-def _claims() -> Iterator[Placement]:
+def _task() -> Placement | None:
+    """The numbers of a scheduler's task, which may be a rank or may start a node's ranks."""
+    tasks = number("SLURM_STEP_NUM_TASKS")
+    if tasks == 1:
+        return None  # only a way to get a machine
+    # sbatch sets SLURM_PROCID too, but only a step has tasks after the first.
+    if tasks or number("SLURM_PROCID"):
+        size = tasks or number("SLURM_NTASKS")
+        return Placement(number("SLURM_PROCID"), number("SLURM_LOCALID"), size)
+    for variable in ("PALS_RANKID", "PMIX_RANK"):
+        if (rank := number(variable)) is not None:
+            return Placement(rank, number("PALS_LOCAL_RANKID"), number("PMI_SIZE"))
+    return None
+
+
+def node_rank() -> int | None:
+    """Lightning takes either variable."""
+    node = number("NODE_RANK")
+    return number("GROUP_RANK") if node is None else node
+
+
+def _claims(index: int | None) -> Iterator[Placement]:
     for family in _FAMILIES:
         placement = Placement(*map(number, family))
         if placement.rank is not None:
             yield placement
-    node, local_rank = number("NODE_RANK"), number("LOCAL_RANK")
+    task, node = _task(), node_rank()
+    local_rank, world_size = number("LOCAL_RANK"), number("WORLD_SIZE")
+    if (
+        task
+        and node is None
+        and index is None
+        and task.agrees_with(Placement(None, None, world_size))
+    ):
+        local_rank = None  # the script has set it for a library, and has started no process
+    if local_rank is None and (task or node is not None):
+        local_rank = index
     if local_rank is not None:
-        # Lightning. It does not export the size of a node, so only node 0's ranks follow.
-        yield Placement(None if node else local_rank, local_rank, number("WORLD_SIZE"))
-    # sbatch sets SLURM_PROCID too, and a step of one task is only a way to get a machine.
-    if (number("SLURM_STEP_NUM_TASKS") or 0) > 1:
-        yield Placement(*map(number, ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")))
-    elif number("SLURM_PROCID"):  # only a step has tasks after the first
-        yield Placement(*map(number, ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS")))
-    if node:
-        yield Placement(None, 0, number("WORLD_SIZE"))  # Lightning, before it starts its children
+        # No variable gives the size of a node, so only the first node's ranks follow.
+        is_later = node or (node is None and task and task.rank)
+        yield Placement(None if is_later else local_rank, local_rank, world_size)
+    if task and index is None:
+        yield task
+    if node or (node == 0 and (world_size or 0) > 1):
+        yield Placement(None if node else 0, 0, world_size)  # Lightning, before `fit`
 
 
-def from_environment() -> Placement | None:
-    """The innermost launcher's numbers, or those of an outer one that agrees and knows more."""
-    claims = list(_claims())
+def from_environment(index: int | None = None) -> Placement | None:
+    """The innermost launcher's numbers, or those of an outer one that agrees and knows more.
+
+    `index` is that of a child of `mp.spawn`, which has inherited its parent's variables.
+    """
+    claims = list(_claims(index))
     if not claims:
         return None
     return min(filter(claims[0].agrees_with, claims), key=lambda claim: claim.count(None))
 
 
-def spawn_arguments() -> tuple[Any, ...] | None:
-    """In a child of `torch.multiprocessing.spawn`: (function, index, arguments, error file)."""
-    process = multiprocessing.current_process()
+def spawn_arguments(process: object = None) -> tuple[Any, ...] | None:
+    """For a child of `torch.multiprocessing.spawn`: (function, index, arguments, error file)."""
+    process = process or multiprocessing.current_process()
     module = getattr(getattr(process, "_target", None), "__module__", None)
     arguments: tuple[Any, ...] = getattr(process, "_args", ())
     if module == "torch.multiprocessing.spawn" and len(arguments) >= 4:
         return arguments if isinstance(arguments[1], int) else None
     return None
+
+
+def spawn_index(process: object = None) -> int | None:
+    arguments = spawn_arguments(process)
+    return arguments[1] if arguments else None
 
 
 def multiprocessing_parent() -> int | None:

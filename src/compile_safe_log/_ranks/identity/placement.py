@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from logging import LogRecord
 from multiprocessing import current_process
-from typing import Any
+from typing import Any, NamedTuple
 
 from compile_safe_log._ranks.identity import launchers
 from compile_safe_log._ranks.identity.launchers import ALONE, Placement
@@ -42,13 +42,32 @@ def process_group() -> tuple[int, int] | None:
         return None
 
 
+class Heritage(NamedTuple):
+    """What a spawned child must be told, to know as much as a forked one."""
+
+    placement: Placement
+    group: tuple[int, int] | None
+    spawn_index: int | None
+    pid: int
+
+
 class _Tracker:
     def __init__(self) -> None:
         self.placement = ALONE
         self._stamp: Stamp = ALONE[:]
         self._clues: object = None
         self._group: tuple[int, int] | None = None
+        self._index: int | None = None  # from `mp.spawn`; its child's workers keep it
         self._pid = os.getpid()
+
+    def heritage(self, spawn_index: int | None) -> Heritage:
+        if spawn_index is not None:
+            return Heritage(ALONE, None, spawn_index, self._pid)
+        return Heritage(current(), self._group, self._index, self._pid)
+
+    def inherit(self, heritage: Heritage) -> None:
+        self.placement, self._group, self._index, self._pid = heritage
+        self._stamp, self._clues = self.placement[:], None
 
     def refresh(self) -> Stamp:
         # The last group still holds after destroy_process_group().
@@ -71,12 +90,10 @@ class _Tracker:
             self.placement, self._stamp = now, now[:]
 
     def _look_up(self, group: tuple[int, int] | None) -> Placement:
-        launched = launchers.from_environment()
-        spawned = launchers.spawn_arguments()
-        index = spawned[1] if spawned else None
-        is_forked_worker = index is None and self._pid != os.getpid()
-        if is_forked_worker and group is not None and self.placement[::2] == group:
-            return self.placement  # it has lost sight of its parent's index
+        if (index := launchers.spawn_index()) is None:
+            index = self._index
+        self._index = index
+        launched = launchers.from_environment(index)
         if group is not None:
             grouped = Placement(group[0], None, group[1])
             if launched and launched.agrees_with(grouped):
@@ -89,8 +106,8 @@ class _Tracker:
             return launched
         if index is not None:
             return Placement(index, index, None)  # right on one node; the group will settle it
-        if is_forked_worker:
-            return self.placement  # a forked worker belongs to its parent's rank
+        if self._pid != os.getpid():
+            return self.placement  # a worker belongs to its parent's rank
         return Placement(None, None, None) if launchers.multiprocessing_parent() else ALONE
 
 
