@@ -38,7 +38,7 @@ def test_a_break_carries_its_details(without_deferral, tmp_path):
     assert "Logger" in logging_break.reason
     assert logging_break.why and logging_break.advice
     assert branch.reason.startswith("Data-dependent branching")
-    assert (branch.why, branch.advice) == ("", "")
+    assert not branch.why and "torch.where" in branch.advice
     assert (report.graphs, logging_break.count, branch.count) == (3, 1, 1)
     assert (report.recompilations, report.fallbacks) == ([], [])
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 from compile_safe_log import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak
+from compile_safe_log._breaks.gate.budget import Budget
+from compile_safe_log._breaks.gate.verdict import Gate
 from compile_safe_log._breaks.job_reports import Job
 from compile_safe_log._breaks.text import table
 from compile_safe_log._dynamo.counting.events import FrameOutcome
@@ -33,6 +36,8 @@ reports = st.builds(
     deferred=entries(CallSite),
     dropped=entries(CallSite),
     package_faults=entries(FrameEvent),
+    unmatched_rules=st.lists(any_text, max_size=2),
+    unfinished=st.booleans(),
     rank=st.none() | counts,
     world_size=st.none() | counts,
 )
@@ -69,6 +74,8 @@ def test_the_format_is_frozen():
                 "lineno": 7,
                 "function": "f",
                 "count": 1,
+                "path": "",
+                "qualname": "",
                 "source": "g()",
                 "reason": "why",
                 "is_logging": True,
@@ -83,13 +90,16 @@ def test_the_format_is_frozen():
         "rank": None,
         "world_size": None,
         "package_faults": [],
+        "unmatched_rules": [],
+        "unfinished": False,
     }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_other_tools_save_it(encoding):
     document = {**json.loads(SAMPLE.to_json()), "graphs": 2.0, "added later": 1}
-    del document["rank"], document["package_faults"]
+    del document["rank"], document["package_faults"], document["unmatched_rules"]
+    del document["unfinished"], document["breaks"][0]["path"], document["breaks"][0]["qualname"]
     text = json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n")
     assert GraphBreakReport.from_json(text.encode(encoding)) == SAMPLE
 
@@ -123,6 +133,16 @@ def test_the_table():
         "      Why:     w",
         "      Fix:     a",
     ]
+
+
+def test_a_notebook_gets_tables_with_fallbacks_first():
+    eager = FrameEvent(filename="model.py", lineno=1, function="<lambda>", cause="<b>&")
+    page = ElementTree.fromstring(
+        f"<div>{dataclasses.replace(SAMPLE, fallbacks=[eager])._repr_html_()}</div>"
+    )
+    assert [title.text for title in page.iter("h4")] == ["Fell back to eager", "Graph breaks"]
+    cells = [cell.text for cell in page.find("table").iter("code")]
+    assert cells == ["model.py:1", "<lambda>", "1", "<b>&"]
 
 
 def test_columns_line_up_whatever_the_script():
@@ -172,6 +192,6 @@ def test_a_fault_of_the_package_on_one_rank_is_listed():
 
 
 def test_an_idle_rank_fails_a_budget():
-    assert Job(ranks([1], [])).budget_failures(1, None) == [
+    assert Gate(Budget(1)).judge(Job(ranks([1], []))).failures == [
         "The budget does not pass, because rank 1 compiled nothing."
     ]

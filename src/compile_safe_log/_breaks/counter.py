@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from compile_safe_log import _decisions
+from compile_safe_log._breaks import places
+from compile_safe_log._breaks.advice import advice_for
 from compile_safe_log._breaks.attribution import attribute
-from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak, combine
+from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak, PlacedEntry, combine
 from compile_safe_log._breaks.report import GraphBreakReport
+from compile_safe_log._breaks.rule_use import RuleUse
 from compile_safe_log._dynamo.counting.events import CounterError, FrameOutcome
+
+_PlacedT = TypeVar("_PlacedT", bound=PlacedEntry)
 
 
 @contextlib.contextmanager
@@ -32,7 +39,9 @@ def count_graph_breaks() -> Iterator[GraphBreakReport]:
 
 
 class Counter:
-    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_change: Callable[[], None] = lambda: None, root: str = "") -> None:
+        self._root = root or places.project_root()
+        self._rule_use = RuleUse()
         self._on_change = on_change
         self._is_counting = False
         self.failure: CounterError | None = None
@@ -65,6 +74,7 @@ class Counter:
             callee=decision.callee,
         )
         with self._lock:
+            self._rule_use.note(decision)
             if decision.mode == "defer":
                 self.report.deferred = combine([*self.report.deferred, site])
             elif decision.mode == "drop":
@@ -91,17 +101,29 @@ class Counter:
         lines: dict[tuple[str, int], GraphBreak] = {}
         for interruption in frame.breaks:
             row = attribute(interruption, frame.callers)
+            if not row.is_logging and not row.advice:
+                row = dataclasses.replace(row, advice=advice_for(row.reason))
             lines.setdefault((row.filename, row.lineno), row)  # each restart may meet it again
-        report.breaks = combine([*report.breaks, *lines.values()])
-        report.recompilations = _with(report.recompilations, frame, frame.recompile_cause)
-        report.fallbacks = _with(report.fallbacks, frame, frame.fallback_cause)
-        report.package_faults = _with(report.package_faults, frame, frame.package_fault)
+        report.breaks = combine([*report.breaks, *map(self._placed, lines.values())])
+        report.recompilations = self._with(report.recompilations, frame, frame.recompile_cause)
+        report.fallbacks = self._with(report.fallbacks, frame, frame.fallback_cause)
+        report.package_faults = self._with(report.package_faults, frame, frame.package_fault)
+        report.unmatched_rules = self._rule_use.unmatched()
 
+    def _with(
+        self, events: list[FrameEvent], frame: FrameOutcome, cause: str | None
+    ) -> list[FrameEvent]:
+        if cause is None:
+            return events
+        event = FrameEvent(
+            filename=frame.filename, lineno=frame.lineno, function=frame.function, cause=cause
+        )
+        return combine([*events, self._placed(event)])
 
-def _with(events: list[FrameEvent], frame: FrameOutcome, cause: str | None) -> list[FrameEvent]:
-    if cause is None:
-        return events
-    event = FrameEvent(
-        filename=frame.filename, lineno=frame.lineno, function=frame.function, cause=cause
-    )
-    return combine([*events, event])
+    def _placed(self, entry: _PlacedT) -> _PlacedT:
+        """Only now are the source and the import path at hand: `report` may run elsewhere."""
+        return dataclasses.replace(
+            entry,
+            path=places.relative_path(entry.filename, self._root),
+            qualname=places.qualified_name(entry.filename, entry.lineno, entry.function),
+        )

@@ -22,10 +22,22 @@ class Counts:
     world_size: int | None = None
     package_faults: list[FrameEvent] = dataclasses.field(default_factory=list)
     """Frames in which this package failed, and which were compiled again without it."""
+    unmatched_rules: list[str] = dataclasses.field(default_factory=list)
+    """Mode rules that name nothing known, and that matched no call."""
+    unfinished: bool = False
+    """Set by `compile-safe-log run` until the program has ended with status 0."""
 
     @property
     def logging_breaks(self) -> list[GraphBreak]:
         return [item for item in self.breaks if item.is_logging]
+
+    @property
+    def frames_left_to_eager(self) -> int:
+        return len({(item.filename, item.lineno, item.function) for item in self.fallbacks})
+
+    @property
+    def times_recompiled(self) -> int:
+        return sum(item.count for item in self.recompilations)
 
     @property
     def nothing_compiled(self) -> bool:

@@ -25,7 +25,16 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GraphBreak(Entry):
+class PlacedEntry(Entry):
+    """It also has the names by which a baseline knows it. They follow from the other fields."""
+
+    path: str = dataclasses.field(default="", compare=False)
+    """Relative to the project, or to site-packages."""
+    qualname: str = dataclasses.field(default="", compare=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GraphBreak(PlacedEntry):
     """A source line that broke the graph. `count` is how many compilations it interrupted."""
 
     source: str
@@ -39,7 +48,7 @@ class GraphBreak(Entry):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FrameEvent(Entry):
+class FrameEvent(PlacedEntry):
     """A frame that was compiled again, fell back to eager, or was compiled without this package."""
 
     cause: str

@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from compile_safe_log._breaks import text
+from compile_safe_log._breaks import sections, text
+from compile_safe_log._breaks.counts import Counts
 from compile_safe_log._breaks.entries import GraphBreak, combine
-from compile_safe_log._breaks.report import GraphBreakReport, budget_failures
+from compile_safe_log._breaks.sections import Row, Section
 from compile_safe_log._terminal import printable
 
 _Member = int | str
 """A rank, or the name of a process that has none."""
 
 
-def is_only_a_launcher(parent: GraphBreakReport) -> bool:
+def is_only_a_launcher(parent: Counts) -> bool:
     """A process whose workers do all the compiling is no outlier, and fails no budget."""
     return parent.rank is None and parent.nothing_compiled and not parent.fallbacks
 
 
 class Job:
-    def __init__(self, reports: Mapping[str, GraphBreakReport]) -> None:
-        groups: dict[_Member, list[GraphBreakReport]] = {}
+    def __init__(self, reports: Mapping[str, Counts]) -> None:
+        groups: dict[_Member, list[Counts]] = {}
         for name, report in reports.items():
             groups.setdefault(name if report.rank is None else report.rank, []).append(report)
         self._members = {who: _merge(group, operator.add) for who, group in groups.items()}
         self._world_size = max((report.world_size or 0 for report in reports.values()), default=0)
         # Ranks run the same code, so adding up their counts would only multiply them.
         self.total = _merge(list(self._members.values()), max)
+        # The cause of a recompilation names sizes, so the rows of ranks differ for the same one.
+        most = max(self._members.values(), key=lambda one: one.times_recompiled, default=self.total)
+        self.figures = dataclasses.replace(self.total, recompilations=most.recompilations)
 
     def absent_ranks(self) -> str:
         """A sentence about the ranks that left no report, or nothing."""
@@ -38,29 +43,34 @@ class Job:
         gaps = [range(low + 1, high) for low, high in itertools.pairwise(edges) if high > low + 1]
         return f"No report from {_name_ranks(gaps)}, of {self._world_size}." if gaps else ""
 
-    def budget_failures(self, max_breaks: int | None, max_logging_breaks: int | None) -> list[str]:
-        failures = budget_failures(self.total, max_breaks, max_logging_breaks)
+    def who_compiled_nothing(self) -> str:
+        """A clause that says why the counts prove nothing, if they do not."""
+        if self.total.nothing_compiled:
+            return "nothing was compiled"
         idle = [who for who, report in self._members.items() if report.nothing_compiled]
-        has_budget = (max_breaks, max_logging_breaks) != (None, None)
-        if has_budget and idle and not self.total.nothing_compiled:
-            failures.append(f"The budget does not pass, because {_name(idle)} compiled nothing.")
-        return failures
+        return f"{_name(idle)} compiled nothing" if idle else ""
+
+    def headline(self) -> str:
+        is_named = len(self._members) > 1 or any(isinstance(who, int) for who in self._members)
+        prefix = f"{_name(self._members)}: " if is_named and len(self._alike()) == 1 else ""
+        return prefix + sections.headline(self.figures)
+
+    def sections(self) -> list[Section]:
+        tables = sections.of_report(self.total, self._seen_in if len(self._members) > 1 else None)
+        groups = sorted(self._alike(), key=len, reverse=True)
+        rows = [Row([_name(group), sections.summary(self._members[group[0]])]) for group in groups]
+        return [*tables, Section("Processes differ", (), rows)] if len(rows) > 1 else tables
 
     def render(self, *, colour: bool) -> str:
-        seen_in = self._seen_in if len(self._members) > 1 else None
-        body = text.render(self.total, colour=colour, seen_in=seen_in)
-        if not seen_in and not any(isinstance(who, int) for who in self._members):
-            return body
-        alike: dict[object, list[_Member]] = {}
+        style = text.YELLOW if self.total.breaks or self.total.nothing_compiled else text.GREEN
+        headline = text.paint(printable(self.headline()), style, colour)
+        return "\n\n".join([headline, *text.blocks(self.sections(), colour)])
+
+    def _alike(self) -> list[list[_Member]]:
+        groups: dict[object, list[_Member]] = {}
         for who, report in self._members.items():
-            alike.setdefault((text.summary(report), _lines(report)), []).append(who)
-        if len(alike) == 1:
-            return f"{printable(_name(self._members))}: {body}"
-        rows = [
-            [_name(group), text.summary(self._members[group[0]])]
-            for group in sorted(alike.values(), key=len, reverse=True)
-        ]
-        return "\n\n".join([body, *text.titled({"Processes differ": text.table(rows)}, colour)])
+            groups.setdefault((sections.summary(report), _lines(report)), []).append(who)
+        return list(groups.values())
 
     def _seen_in(self, item: GraphBreak) -> str:
         line = item.filename, item.lineno
@@ -68,8 +78,9 @@ class Job:
         return "all" if len(members) == len(self._members) else _name(members)
 
 
-def _merge(reports: Sequence[GraphBreakReport], add: Callable[[int, int], int]) -> GraphBreakReport:
-    return GraphBreakReport(
+def _merge(reports: Sequence[Counts], add: Callable[[int, int], int]) -> Counts:
+    unmatched = [set(report.unmatched_rules) for report in reports if not report.nothing_compiled]
+    return Counts(
         graphs=functools.reduce(add, (report.graphs for report in reports), 0),
         breaks=combine((item for report in reports for item in report.breaks), add),
         recompilations=combine((item for report in reports for item in report.recompilations), add),
@@ -77,10 +88,11 @@ def _merge(reports: Sequence[GraphBreakReport], add: Callable[[int, int], int]) 
         deferred=combine((item for report in reports for item in report.deferred), add),
         dropped=combine((item for report in reports for item in report.dropped), add),
         package_faults=combine((item for report in reports for item in report.package_faults), add),
+        unmatched_rules=sorted(set.intersection(*unmatched)) if unmatched else [],
     )
 
 
-def _lines(report: GraphBreakReport) -> frozenset[tuple[str, int]]:
+def _lines(report: Counts) -> frozenset[tuple[str, int]]:
     return frozenset((item.filename, item.lineno) for item in report.breaks)
 
 

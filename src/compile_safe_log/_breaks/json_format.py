@@ -21,7 +21,15 @@ _LISTS = {
     "package_faults": FrameEvent,
 }
 # Some tools drop nulls, and the first release did not write the others.
-_OPTIONAL: dict[str, Any] = {"rank": None, "world_size": None, "package_faults": []}
+_OPTIONAL: dict[str, Any] = {
+    "rank": None,
+    "world_size": None,
+    "package_faults": [],
+    "unmatched_rules": [],
+    "unfinished": False,
+    "path": "",
+    "qualname": "",
+}
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "str": ((str,), "text"),
     "bool": ((bool,), "true or false"),
@@ -37,8 +45,9 @@ class NotAReportError(ValueError):
 
 
 def dumps(report: Counts) -> str:
-    document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(report)}
-    return json.dumps(document, indent=2) + "\n"
+    fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
+    document = {"format": FORMAT, "version": VERSION, **fields}
+    return json.dumps(document, indent=2, default=vars) + "\n"
 
 
 def read_fields(text: str | bytes) -> dict[str, Any]:
@@ -54,7 +63,6 @@ def read_fields(text: str | bytes) -> dict[str, Any]:
             f"the report has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade compile-safe-log."
         )
-    document = {**_OPTIONAL, **document}
     lists: dict[str, Any] = {
         name: [
             _entry(kind, row, f"{name}[{index}].")
@@ -66,6 +74,8 @@ def read_fields(text: str | bytes) -> dict[str, Any]:
         "graphs": _field(document, "graphs", "int"),
         "rank": _field(document, "rank", "int | None"),
         "world_size": _field(document, "world_size", "int | None"),
+        "unmatched_rules": list(map(str, _field(document, "unmatched_rules", "list"))),
+        "unfinished": _field(document, "unfinished", "bool"),
         **lists,
     }
 
@@ -87,9 +97,9 @@ def _entry(kind: Any, row: Any, where: str) -> Any:
 
 
 def _field(row: dict[str, Any], name: str, kind: str, where: str = "") -> Any:
-    if name not in row:
+    if name not in row and name not in _OPTIONAL:
         raise ValueError(f"the report is damaged: {where}{name} is missing. {_AGAIN}")
-    value = row[name]
+    value = row.get(name, _OPTIONAL.get(name))
     if isinstance(value, float) and value.is_integer():  # JSON has one kind of number
         value = int(value)
     types, expected = _KINDS[kind]

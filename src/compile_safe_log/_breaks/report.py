@@ -2,23 +2,47 @@
 
 from __future__ import annotations
 
-from compile_safe_log._breaks import json_format
+import os
+
+from compile_safe_log._breaks import html_format, json_format
 from compile_safe_log._breaks.counts import Counts
-from compile_safe_log._breaks.text import counted, render
+from compile_safe_log._breaks.gate.baseline import Baseline
+from compile_safe_log._breaks.gate.budget import Budget
+from compile_safe_log._breaks.gate.verdict import Gate
+from compile_safe_log._breaks.job_reports import Job
+from compile_safe_log._breaks.text import render
+from compile_safe_log._terminal import warn
 
 
 class GraphBreakReport(Counts):
     """What Dynamo did while `count_graph_breaks()` was open. `str()` gives a table."""
 
     def assert_within(
-        self, *, max_breaks: int | None = None, max_logging_breaks: int | None = None
+        self,
+        *,
+        max_breaks: int | None = None,
+        max_logging_breaks: int | None = None,
+        max_fallbacks: int | None = None,
+        max_recompilations: int | None = None,
+        baseline: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Raise AssertionError, with the table, if over budget or if nothing was compiled."""
+        """Raise AssertionError, with the table, if over budget or if nothing was compiled.
+
+        With a `baseline` file, also raise for each finding that it does not hold.
+        """
         __tracebackhide__ = True
-        if max_breaks is None and max_logging_breaks is None:
-            raise TypeError("assert_within() needs max_breaks, max_logging_breaks or both.")
-        if failures := budget_failures(self, max_breaks, max_logging_breaks):
-            raise AssertionError("\n".join([*failures, "", str(self)]))
+        budget = Budget(max_breaks, max_logging_breaks, max_fallbacks, max_recompilations)
+        if baseline is not None:
+            file = Baseline.at(baseline, "`compile-safe-log run --update-baseline`")
+            gate = Gate(budget, file, file.read())
+        elif budget:
+            gate = Gate(budget)
+        else:
+            raise TypeError(f"assert_within() needs {', '.join(vars(budget))} or baseline.")
+        verdict = gate.require(Job({"": self}))
+        if baseline is None:
+            for note in verdict.notes:
+                warn(note)
 
     def to_json(self) -> str:
         return json_format.dumps(self)
@@ -31,22 +55,5 @@ class GraphBreakReport(Counts):
     def __str__(self) -> str:
         return render(self)
 
-
-def budget_failures(
-    report: GraphBreakReport, max_breaks: int | None, max_logging_breaks: int | None
-) -> list[str]:
-    """One sentence for each way in which the report misses the budget."""
-    failures = []
-    for name, limit, kind, found in (
-        ("max_breaks", max_breaks, "graph break", report.breaks),
-        ("max_logging_breaks", max_logging_breaks, "logging break", report.logging_breaks),
-    ):
-        if limit is None:
-            continue
-        if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
-            raise ValueError(f"{name}={limit!r} is not a count. Use a whole number, 0 or more.")
-        if len(found) > limit:
-            failures.append(f"Over budget: {counted(len(found), kind)}, at most {limit} allowed.")
-    if report.nothing_compiled and (max_breaks, max_logging_breaks) != (None, None):
-        failures.append("The budget does not pass, because nothing was compiled.")
-    return failures
+    def _repr_html_(self) -> str:
+        return html_format.render(self)

@@ -21,7 +21,7 @@ def _main(folder: Path, words: list[str]) -> int:
     tracker.start()
     try:
         ending = program.Program.from_arguments(parser.parse_args(words)).run()
-        tracker.finish()
+        tracker.finish(has_failed=bool(ending))
     except CommandError as error:
         (folder / REFUSAL).write_text(str(error), encoding="utf-8")
         return 2

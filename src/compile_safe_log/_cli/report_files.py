@@ -43,12 +43,16 @@ def is_replaceable(path: Path) -> bool:
 
 
 def write_report(path: Path, report: GraphBreakReport) -> None:
+    replace_file(path, report.to_json())
+
+
+def replace_file(path: Path, text: str) -> None:
     """Replace the file in one step, so that a process killed meanwhile leaves the old one whole."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_text(report.to_json(), encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", newline="\n")
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ import torch
 
 import compile_safe_log
 from compile_safe_log._breaks import GraphBreakReport, count_graph_breaks
-from compile_safe_log._breaks.text import summary
+from compile_safe_log._breaks.sections import summary
 
 _log = logging.getLogger("doctor")
 

@@ -22,6 +22,7 @@ import wrapt
 from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
 from compile_safe_log._breaks.job_reports import is_only_a_launcher
+from compile_safe_log._breaks.places import project_root
 from compile_safe_log._cli import logging_flags
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import read_folder, tagged, write_report
@@ -43,6 +44,7 @@ class Plan:
     tally_path: Path | None = None
     """A file that grows by one byte for each record that any process logs."""
     spool: Path = dataclasses.field(default_factory=_unused_folder)
+    root: str = dataclasses.field(default_factory=project_root)
     lineage: tuple[int, ...] = ()
     """(2, 1) is the first child of the first process's second child."""
 
@@ -57,7 +59,7 @@ class Plan:
 class Tracker:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._counter = Counter(on_change=self._save)
+        self._counter = Counter(self._save, plan.root)
         self._numbers = itertools.count(1)
         self._forking = 0
         self._is_done = False
@@ -70,12 +72,12 @@ class Tracker:
         if self._plan.tally_path is not None:
             _tally_records(self._plan.tally_path)
 
-    def finish(self) -> dict[str, GraphBreakReport] | None:
+    def finish(self, *, has_failed: bool) -> dict[str, GraphBreakReport] | None:
         """The reports of this process and its descendants. A forked child gets None."""
         self._counter.stop()
         if self._plan.lineage:
             return None
-        self._save()
+        self._save(unfinished=has_failed)
         self._is_done = True
         spool = self._plan.spool
         try:
@@ -107,9 +109,10 @@ class Tracker:
         self._numbers = itertools.count(1)
         self._counter.clear()
 
-    def _save(self) -> None:
+    def _save(self, *, unfinished: bool = True) -> None:
         plan, report = self._plan, self._counter.report
         stamp_rank(report)
+        report.unfinished = unfinished and not plan.lineage  # the first process speaks for all
         try:
             if plan.lineage:
                 plan.spool.mkdir(mode=0o700, exist_ok=True)

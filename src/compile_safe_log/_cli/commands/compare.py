@@ -12,7 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compile_safe_log._breaks import GraphBreakReport, text
+from compile_safe_log._breaks import sections, text
+from compile_safe_log._breaks.counts import Counts
 from compile_safe_log._breaks.entries import GraphBreak
 from compile_safe_log._cli import compare_worker, program
 from compile_safe_log._cli.errors import CommandError
@@ -26,7 +27,7 @@ _LINES_OF_OUTPUT = 15
 
 
 class _Run(NamedTuple):
-    report: GraphBreakReport
+    report: Counts
     records: int
     status: int
     output: str
@@ -36,8 +37,8 @@ _ROWS: dict[str, Callable[[_Run], int]] = {
     "graphs": lambda run: run.report.graphs,
     "graph breaks": lambda run: len(run.report.breaks),
     "  from logging": lambda run: len(run.report.logging_breaks),
-    "recompilations": lambda run: sum(item.count for item in run.report.recompilations),
-    "frames left to eager": lambda run: text.frames_left_to_eager(run.report),
+    "recompilations": lambda run: run.report.times_recompiled,
+    "frames left to eager": lambda run: run.report.frames_left_to_eager,
     "log records": lambda run: run.records,
 }
 
@@ -84,7 +85,7 @@ def _measure(target: program.Program, mode: str) -> _Run:
             raise CommandError(refusal.read_text(encoding="utf-8"))
         job = as_job(read_folder(folder))
         tally = folder / compare_worker.TALLY
-        return _Run(job.total, tally.stat().st_size if tally.exists() else 0, status, tail)
+        return _Run(job.figures, tally.stat().st_size if tally.exists() else 0, status, tail)
 
 
 def _render(runs: dict[str, _Run], colour: bool) -> str:
@@ -97,22 +98,26 @@ def _render(runs: dict[str, _Run], colour: bool) -> str:
 
     native, defer = runs["native"], runs["defer"]
     if any(run.report.nothing_compiled and not run.status for run in runs.values()):
-        blocks.append(text.paint(text.NOTHING_COMPILED, text.YELLOW, colour))
+        blocks.append(text.paint(sections.NOTHING_COMPILED, text.YELLOW, colour))
     remaining = set(map(_line, defer.report.breaks))
     removed = [item for item in native.report.breaks if _line(item) not in remaining]
-    sections = {
+    tables = [
         # A run that stopped early did not remove the breaks that it never reached.
-        "Breaks that defer removes": [] if defer.status else text.break_table(removed, brief=True),
-        "Breaks that remain": text.break_table(defer.report.breaks),
-    }
+        sections.of_breaks(
+            "Breaks that defer removes", [] if defer.status else removed, brief=True
+        ),
+        sections.of_breaks("Breaks that remain", defer.report.breaks),
+    ]
+    blocks += text.blocks(tables, colour)
     failures: dict[str, list[str]] = {}
     for mode, run in runs.items():
         if run.status:
             failures.setdefault(run.output, []).append(mode)
     for output, modes in failures.items():
         title = f"The program failed in {', '.join(modes)} mode. Its last output:"
-        sections[title] = [printable(line) for line in output.splitlines()] or ["(none)"]
-    return "\n\n".join([*blocks, *text.titled(sections, colour)])
+        last_lines = [printable(line) for line in output.splitlines()] or ["(none)"]
+        blocks += text.titled({title: last_lines}, colour)
+    return "\n\n".join(blocks)
 
 
 def _line(item: GraphBreak) -> tuple[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import glob
 import os
 import sys
@@ -30,14 +31,20 @@ def register(subparsers: Any) -> None:
 
 
 def _report(args: argparse.Namespace) -> int:
+    judge = verdict.Judge(args)
     by_file: dict[str, tuple[Path, GraphBreakReport]] = {}  # a file named twice counts once
     for word in args.paths:
         for path, report in _read(os.path.expanduser(word)).items():
             by_file.setdefault(os.path.realpath(path), (path, report))
-    job = as_job(dict(by_file.values()))
-    text, status = verdict.judge(job, args, wants_colour(sys.stdout), job.absent_ranks())
-    print_lines([text])
-    return status
+    reports = dict(by_file.values())
+    job = as_job(reports)
+    stream = sys.stdout if args.output_format == "text" else sys.stderr
+    has_failed = any(report.unfinished for report in reports.values())
+    ruling = judge.rule(job, wants_colour(stream), has_failed=has_failed, gaps=job.absent_ranks())
+    with contextlib.redirect_stdout(stream):
+        print_lines([ruling.text])
+    print_lines(ruling.for_ci)
+    return ruling.status
 
 
 def _read(word: str) -> dict[Path, GraphBreakReport]:

@@ -18,6 +18,7 @@ from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import is_replaceable, tagged, tagged_files, write_report
 from compile_safe_log._cli.tracking import Plan, Tracker, stamp_rank
 from compile_safe_log._settings.mode_rules import current_rules
+from compile_safe_log._terminal import print_lines
 
 
 def register(subparsers: Any) -> None:
@@ -42,14 +43,20 @@ def register(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     target = program.Program.from_arguments(args)
     current_rules()  # a bad setting is refused now, not at the program's first compilation
+    judge = verdict.Judge(args)
+    if args.update_baseline and stamp_rank(GraphBreakReport()).rank is not None:
+        raise CommandError(
+            "--update-baseline: this is one rank of a job, and each would overwrite the others. "
+            "Start the launcher under `run --subprocesses`, or use --json and then `report`."
+        )
     json_path = None if args.json is None else _claim(args.json)
     logging_flags.apply(args)
-    stderr = sys.stderr  # the program may replace it
+    streams = sys.stdout, sys.stderr  # the program may replace them
     tracker = Tracker(Plan(json_path))
     tracker.start()
     ending = target.run()
-    reports = tracker.finish()
-    status = 0 if reports is None else _announce(Job(reports), args, stderr)
+    reports = tracker.finish(has_failed=bool(ending))
+    status = 0 if reports is None else _announce(judge, Job(reports), bool(ending), *streams)
     if isinstance(ending, KeyboardInterrupt):
         # Python ends by SIGINT after this, as shells expect. The traceback is already printed.
         sys.excepthook = lambda *_: None
@@ -57,18 +64,23 @@ def _run(args: argparse.Namespace) -> int:
     return ending or status
 
 
-def _announce(job: Job, args: argparse.Namespace, stderr: TextIO) -> int:
+def _announce(
+    judge: verdict.Judge, job: Job, has_failed: bool, stdout: TextIO, stderr: TextIO
+) -> int:
     is_gone = contextlib.suppress(AttributeError, OSError, ValueError)  # closed, or a broken pipe
     colour = False
     with is_gone:
         sys.stdout.flush()  # the report comes last where both streams go to one file
     with is_gone:
         colour = wants_colour(stderr)
-    text, status = verdict.judge(job, args, colour)
+    ruling = judge.rule(job, colour, has_failed=has_failed)
     with is_gone:
-        stderr.write(f"\n{text}\n")  # in one piece, as ranks share a terminal
+        stderr.write(f"\n{ruling.text}\n")  # in one piece, as ranks share a terminal
         stderr.flush()
-    return status
+    if ruling.for_ci:
+        with is_gone, contextlib.redirect_stdout(stdout):
+            print_lines(["", *ruling.for_ci])  # the program may have left a line unfinished
+    return ruling.status
 
 
 def _claim(word: str) -> Path:
@@ -78,7 +90,7 @@ def _claim(word: str) -> Path:
     given = Path(os.path.abspath(os.path.expanduser(word)))
     if not word or word.endswith(os.sep) or given.is_dir():
         given /= "graph-breaks.json"
-    empty = stamp_rank(GraphBreakReport())
+    empty = stamp_rank(GraphBreakReport(unfinished=True))
     path = given if empty.rank is None else tagged(given, f"rank{empty.rank}")
     try:
         if path.exists() and not is_replaceable(path):
