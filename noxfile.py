@@ -17,3 +17,10 @@ MATRIX = {"2.6.0": "3.10", "2.9.1": "3.12", "2.13.0": "3.11", "2.16.*": "3.13"}
 def tests(session: nox.Session, torch: str) -> None:
     session.install(f"torch=={torch}", "-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})
     session.run("pytest", *(session.posargs or ["-n", "2"]))
+
+
+@nox.session(python="3.11", default=False)
+def installs(session: nox.Session) -> None:
+    """Activation with no import, from a wheel, from git and from an editable install."""
+    session.install("pip>=23.1", "torch==2.13.0", "wrapt")
+    session.run("python", "tests/outside/installs.py")

@@ -20,7 +20,7 @@ _Member = int | str
 
 def is_only_a_launcher(parent: Counts) -> bool:
     """A process whose workers do all the compiling is no outlier, and fails no budget."""
-    return parent.rank is None and parent.nothing_compiled and not parent.fallbacks
+    return parent.nothing_compiled and not parent.fallbacks
 
 
 class Job:

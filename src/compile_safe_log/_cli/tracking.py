@@ -1,4 +1,4 @@
-"""Count in a program's process, and in each process that it forks or starts by multiprocessing.
+"""Count in a program's process, and in the processes below it.
 
 Workers leave through `os._exit` or a signal, with no chance to report. So each process saves its
 report whenever it changes, and the first process collects its descendants' files at the end.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import json
 import logging
 import os
 import shutil
@@ -23,13 +24,14 @@ from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
 from compile_safe_log._breaks.job_reports import is_only_a_launcher
 from compile_safe_log._breaks.places import project_root
-from compile_safe_log._cli import logging_flags
+from compile_safe_log._cli import logging_flags, subprocesses
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import read_folder, tagged, write_report
 from compile_safe_log._dynamo.counting.events import CounterError
 from compile_safe_log._ranks.identity import children, placement
 
 _NOT_THE_PROGRAMS = ("torch", "compile_safe_log", "filelock")
+_INVITATION = "invitation"
 
 
 def _unused_folder() -> Path:
@@ -45,8 +47,12 @@ class Plan:
     """A file that grows by one byte for each record that any process logs."""
     spool: Path = dataclasses.field(default_factory=_unused_folder)
     root: str = dataclasses.field(default_factory=project_root)
+    follows_subprocesses: bool = False
     lineage: tuple[int, ...] = ()
-    """(2, 1) is the first child of the first process's second child."""
+    """(2, 1) is the first child of the first process's second child, by fork or multiprocessing.
+
+    (0, 3) is the third process of the whole run that was started in another way.
+    """
 
     def for_child(self, number: int) -> Plan:
         return dataclasses.replace(self, lineage=(*self.lineage, number))
@@ -67,10 +73,14 @@ class Tracker:
     def start(self) -> None:
         # The program may set variables that torch reads on import, so it must import torch first.
         wrapt.register_post_import_hook(self._attach, "torch._dynamo")
-        children.send("counter", self._start_of_child)
+        children.send(f"counter {self._plan.spool}", self._start_of_child)
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         if self._plan.tally_path is not None:
             _tally_records(self._plan.tally_path)
+        if self._plan.follows_subprocesses:
+            if not self._plan.lineage:
+                _invite(self._plan)
+            subprocesses.reach(self._plan.spool)
 
     def finish(self, *, has_failed: bool) -> dict[str, GraphBreakReport] | None:
         """The reports of this process and its descendants. A forked child gets None."""
@@ -131,10 +141,48 @@ class Tracker:
 
 
 def stamp_rank(report: GraphBreakReport) -> GraphBreakReport:
-    rank, _, world_size = placement.current()
-    if rank is not None and world_size != 1:
-        report.rank, report.world_size = rank, world_size
+    if (numbers := _rank_and_size())[0] is not None:
+        report.rank, report.world_size = numbers
     return report
+
+
+def _rank_and_size() -> tuple[int | None, int | None]:
+    rank, _, world_size = placement.current()
+    return (None, None) if rank is None or world_size == 1 else (rank, world_size)
+
+
+def _invite(plan: Plan) -> None:
+    try:
+        plan.spool.mkdir(mode=0o700)
+        terms = [plan.json_path, plan.root, *_rank_and_size()]
+        (plan.spool / _INVITATION).write_text(json.dumps(terms, default=str), encoding="utf-8")
+    except OSError as error:
+        raise CommandError(
+            f"--subprocesses cannot write to {str(plan.spool)!r}: {error.strerror}. "
+            "Set TMPDIR to another folder."
+        ) from None
+
+
+def join(spool: Path) -> None:
+    """Count this process towards the `run --subprocesses` that owns the spool."""
+    try:
+        json_path, root, *first_process = json.loads((spool / _INVITATION).read_bytes())
+        with open(spool / "arrivals", "ab", buffering=0) as arrivals:
+            arrivals.write(b".")  # an append is atomic, so its end is a number of our own
+            lineage = 0, arrivals.tell()
+    except FileNotFoundError:  # that run is over, or is on another machine
+        return
+    plan = Plan(
+        json_path=json_path and Path(json_path),
+        spool=spool,
+        root=root,
+        follows_subprocesses=True,
+        lineage=lineage,
+    )
+    Tracker(plan).start()
+    if _rank_and_size() not in (tuple(first_process), (None, None)):
+        # A rank that goes on to compile nothing must not be overlooked.
+        write_report(spool / f"{plan.name}.json", stamp_rank(GraphBreakReport()))
 
 
 def _start_in_child(plan: Plan) -> None:

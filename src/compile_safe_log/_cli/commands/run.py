@@ -35,6 +35,11 @@ def register(subparsers: Any) -> None:
         metavar="PATH",
         help="also save the report; ranks add .rank<N> to the name, and workers .child<N>",
     )
+    parser.add_argument(
+        "--subprocesses",
+        action="store_true",
+        help="activate the package in every Python process below the program, and count them too",
+    )
     logging_flags.add_arguments(parser)
     program.add_arguments(parser)
     parser.set_defaults(handler=_run)
@@ -52,7 +57,7 @@ def _run(args: argparse.Namespace) -> int:
     json_path = None if args.json is None else _claim(args.json)
     logging_flags.apply(args)
     streams = sys.stdout, sys.stderr  # the program may replace them
-    tracker = Tracker(Plan(json_path))
+    tracker = Tracker(Plan(json_path, follows_subprocesses=args.subprocesses))
     tracker.start()
     ending = target.run()
     reports = tracker.finish(has_failed=bool(ending))
