@@ -119,7 +119,11 @@ text = st.text(max_size=8) | st.just("\udc80")
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.lists(st.builds(Key, text, text, st.sampled_from(list(TITLES)), text), max_size=4))
+@given(
+    st.lists(
+        st.builds(Key, text, text, st.sampled_from(list(TITLES)), text).map(Key.tidied), max_size=4
+    )
+)
 def test_any_entries_come_back_sorted_one_to_a_line(tmp_path_factory, keys):
     path = tmp_path_factory.getbasetemp() / "baseline.json"
     path.write_bytes(dumps(keys).encode())

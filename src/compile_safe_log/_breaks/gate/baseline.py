@@ -106,7 +106,7 @@ def _key(number: int, entry: object) -> Key:
             f"is damaged: entry {number} needs a path, a function and a kind "
             f"({', '.join(TITLES)}), as text. Write it again"
         )
-    return Key(*values)
+    return Key(*values).tidied()
 
 
 def dumps(keys: Iterable[Key]) -> str:

@@ -24,6 +24,9 @@ class Key(NamedTuple):
     source: str = ""
     """The line that breaks. The other kinds are about a whole function."""
 
+    def tidied(self) -> Key:
+        return self._replace(source=" ".join(self.source.split()))
+
 
 class Finding(NamedTuple):
     key: Key
@@ -36,7 +39,7 @@ def findings_in(report: Counts) -> list[Finding]:
 
     def key(entry: GraphBreak | FrameEvent, kind: str, source: str = "") -> Key:
         path = entry.path or places.relative_path(entry.filename, root)
-        return Key(path, entry.qualname or entry.function, kind, " ".join(source.split()))
+        return Key(path, entry.qualname or entry.function, kind, source).tidied()
 
     functions: dict[Key, FrameEvent] = {}
     for event in sorted(report.fallbacks, key=lambda item: (item.filename, item.lineno)):
