@@ -24,3 +24,12 @@ def installs(session: nox.Session) -> None:
     """Activation with no import, from a wheel, from git and from an editable install."""
     session.install("pip>=23.1", "torch==2.13.0", "wrapt")
     session.run("python", "tests/outside/installs.py")
+
+
+@nox.session(default=False)
+def drill(session: nox.Session) -> None:
+    """Every fault of the flight recorder's drill, under torchrun."""
+    session.install("torch==2.13.0", "-e", ".[test]")
+    session.run(
+        "python", "-m", "recorder.drill.drill", *session.posargs, env={"PYTHONPATH": "tests"}
+    )

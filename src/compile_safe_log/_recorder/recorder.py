@@ -15,10 +15,11 @@ from zlib import crc32
 from compile_safe_log._ranks.identity import launchers, lifetime, placement, processes
 from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
+from compile_safe_log._recorder.lineage import lineage
 from compile_safe_log._recorder.ring.layout import NAME_LIMIT
 from compile_safe_log._recorder.ring.writer import RingWriter
 from compile_safe_log._recorder.short_text import describe_fields, describe_record
-from compile_safe_log._recorder.sigterm import witness
+from compile_safe_log._recorder.watch.watch import Watch
 from compile_safe_log._settings import ranks as settings
 from compile_safe_log._terminal import printable, warn
 
@@ -26,6 +27,7 @@ _tracker = placement.tracker
 
 # Names made afresh each step, like f"step {i}", must not grow memory. Later ones go uncounted.
 _MAX_SITES = 10_000
+_MOST_FAILURE_BYTES = 300  # JSON may double them, and two must fit in the status
 
 # In compiled code `record` runs after the graph, so a span has no TraceId to hold on to. It asks
 # the recorder to hold it, through the two methods that are deferred.
@@ -108,13 +110,16 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._ring: RingWriter | None = None
         self._placement: Placement | None = None  # as in the file; None while it is not mapped
         self._state = "running"
-        self._failure: str | None = None
+        self._watch: Watch | None = None
+        self._failures: dict[str, object] = {"failure": None}
+        self._main_thread = threading.main_thread().ident
         self._broken = False
         self._traced_spans: dict[int, list[TraceId]] = {}  # by thread, innermost last
         self._identity = {
-            "host": printable(socket.gethostname())[:100],
+            "host": _cut(socket.gethostname(), 100),
             "process": str(processes.identify()),
             "parent_pid": launchers.multiprocessing_parent() or os.getppid(),
+            "started_by": lineage.ancestor(),
             "started": time.time(),
         }
 
@@ -198,6 +203,8 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
             if ring is not None:
                 text, level = site.label + text, record.levelno
                 ring.append(record.created, None, site.count, self._epoch, site.key, level, text)
+                if record.thread != self._main_thread:
+                    ring.asides += 1
         except RecursionError:
             raise
         except Exception:
@@ -238,7 +245,9 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._placement = now
         self._folder.warn_if_split(now)
         lifetime.listen(self)
-        witness.start(id(self), self._ring.file.path)
+        if self._watch is None and self._state == "running" and os.name == "posix":
+            lineage.join(id(self))
+            self._watch = Watch(self._ring.file.path, self._capacity, self._ring.progress)
 
     def _status(self) -> dict[str, object]:
         return {
@@ -246,17 +255,21 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
             **self._identity,
             "epoch": self._epoch,
             "state": self._state,
-            "failure": self._failure,
+            **self._failures,
         }
 
-    def _end(self, state: str) -> None:
+    def _end(self, state: str, failure: lifetime.Failure | None = None) -> None:
         """Say how recording ended. The first answer stands."""
         assert self.lock is not None
         with self.lock:
             if self._placement is None or self._state != "running":
                 return
             _tracker.refresh()
-            if (ring := self._usable_ring()) is not None:
+            ring = self._usable_ring()
+            watch, self._watch = self._watch, None
+            if watch is not None:
+                watch.stop(failure)
+            if ring is not None:
                 self._state = state
                 ring.write_status(self._status())
 
@@ -271,7 +284,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         super().close()
 
     def _detach(self) -> None:
-        witness.stop(id(self))
+        lineage.leave(id(self))
         if self._ring is not None:
             self._ring.unmap()
         self._placement = None
@@ -285,16 +298,32 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
 
     def after_fork(self) -> None:
         """The mapping is shared with the parent, so the child starts a ring of its own."""
+        if self._watch is not None:
+            self._watch.abandon()
         self._detach()
         self._start_afresh()
 
     def on_failure(self, failure: lifetime.Failure) -> None:
-        if failure.thread is None:
-            self._failure = printable(failure.summary)[:300]
-            self._end("failed")
+        assert self.lock is not None
+        with self.lock:
+            _tracker.refresh()
+            ring = self._usable_ring()  # a forked child may have none yet
+            if ring is None or self._state != "running":
+                return
+            if failure.thread is None:
+                summary = _cut(failure.summary, _MOST_FAILURE_BYTES)
+                self._failures.update(failure=summary, exit_status=failure.exit_status)
+                self._end("failed", failure)
+            elif "thread_failure" not in self._failures:  # the first is the likeliest cause
+                self._failures["thread_failure"] = _cut(failure.message, _MOST_FAILURE_BYTES)
+                ring.write_status(self._status())
 
     def on_exit(self) -> None:
         self._end("exited")
+
+
+def _cut(text: str, most_bytes: int) -> str:
+    return printable(text).encode()[:most_bytes].decode(errors="ignore")
 
 
 def _means_traced_span(trace: object) -> bool:

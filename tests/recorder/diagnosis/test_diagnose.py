@@ -1,6 +1,7 @@
 """Each kind of finding, from rings that real processes wrote."""
 
 import json
+import os
 import struct
 
 import pytest
@@ -14,6 +15,9 @@ JOB = """
     def stay():
         Path(f"ready.{{RANK}}").touch()
         wait_for("never")
+    def sleep():
+        Path(f"ready.{{RANK}}").touch()
+        time.sleep(600)
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
     def steps(count):
@@ -60,6 +64,16 @@ def diagnose_live(tmp_path, diagnose):
         with started(tmp_path, name):
             wait_until(lambda: len(list(tmp_path.glob("ready.*"))) == staying)
             return diagnose(*(["--stalled-after", stalled_after] if stalled_after else []))
+
+    return run
+
+
+@pytest.fixture
+def text_live(tmp_path, capsys):
+    def run(name):
+        with started(tmp_path, name):
+            wait_until(lambda: len(list(tmp_path.glob("ready.*"))) == 4)
+            return command(capsys, "diagnose", tmp_path / "logs", "--stalled-after=1")[1]
 
     return run
 
@@ -168,9 +182,101 @@ def test_a_rank_that_never_enters_the_first_collective(tmp_path, diagnose_live):
     assert diagnose_live(name) == [("behind", [2]), ("open_span", [0, 1, 3])]
 
 
-def test_a_hang_with_log_lines_only(tmp_path, diagnose_live):
-    name = job(tmp_path, "for step in range(3 + (RANK == 2)): log.info('step')", "stay()")
-    assert diagnose_live(name) == [("apart", [2])]
+@pytest.mark.parametrize(("more", "named"), [(-1, [("behind", [2])]), (1, [])])
+def test_log_lines_count_when_there_is_nothing_else(tmp_path, diagnose, more, named):
+    work = f"for step in range(3 + {more} * (RANK == 2)): log.info('step')"
+    python(tmp_path, job(tmp_path, work, "die()"))
+    assert diagnose() == [*named, ("killed", [0, 1, 2, 3])]
+
+
+def test_ranks_whose_stacks_agree_may_have_logged_unequally(tmp_path, text_live):
+    name = job(tmp_path, "for step in range(3 - (RANK == 2)): log.info('step')", "sleep()")
+    assert text_live(name).startswith("No fault found: the ranks agree, and are in sleep (job.py:")
+
+
+@pytest.mark.parametrize(
+    "host", ["pass", "socket.gethostname = lambda: 'far'"], ids=["here", "far"]
+)
+def test_a_rank_in_a_loop_of_its_own(tmp_path, text_live, host):
+    work = (
+        "def spin():",
+        "    Path('ready.1').touch()",
+        "    while True:",
+        "        time.sleep(0.01)",
+        "spin() if RANK == 1 else sleep()",
+    )
+    first, own, others = text_live(job(tmp_path, *work, before=host)).splitlines()[:3]
+    assert first.startswith("Rank 1 is not where the others are: ranks 0,2-3 stopped in sleep")
+    assert own.startswith("Rank 1 has been in spin (job.py:")
+    assert others.startswith("Ranks 0,2-3 have been in sleep (job.py:")
+
+
+@pytest.mark.parametrize(
+    ("freeze", "cause"),
+    [
+        ("ctypes.PyDLL(None).sleep(600)", "as when a C call holds the GIL."),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "such as SIGSTOP, or by a debugger."),
+    ],
+    ids=["gil", "sigstop"],
+)
+def test_a_frozen_rank(tmp_path, text_live, freeze, cause):
+    work = (
+        "import ctypes",
+        "ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)  # py-spy may read it",
+        f"def decode(): Path('ready.2').touch(); {freeze}",
+        "decode() if RANK == 2 else sleep()",
+    )
+    first, own = text_live(job(tmp_path, *work)).splitlines()[:2]
+    assert first.startswith("Rank 2 is frozen: no sign of life for ") and first.endswith(cause)
+    assert own.startswith("Rank 2 is in decode (job.py:")
+
+
+def test_open_spans_with_different_fields_do_not_agree(tmp_path, text_live):
+    out = text_live(job(tmp_path, "recorder.record('sync', step=7 + (RANK != 1))", "sleep()"))
+    assert "with different fields: step=7 on rank 1; step=8 on ranks 0,2-3." in out
+    assert "Ranks 0,2-3: running (they agree" in out and "Rank 1: running" in out
+
+
+@pytest.mark.parametrize("variables", ["", "env -u RANK -u WORLD_SIZE"])
+def test_a_helper_script_does_not_hide_its_ranks_death(tmp_path, diagnose, variables):
+    script(
+        tmp_path, "compile_safe_log.setup_logging('logs', run_id='a', flight_recorder=5)", "h.py"
+    )
+    helper = f"os.system(f'{variables} {{sys.executable}} h.py; true')"
+    python(tmp_path, job(tmp_path, f"if RANK == 1: {helper}; die()"))
+    assert diagnose() == [("killed", [1])]
+
+
+def test_an_exit_status_under_the_run_command(tmp_path, capsys):
+    flags = ("--log-dir=logs", "--flight-recorder=5")
+    name = script(tmp_path, "def check(): sys.exit('the checkpoint is corrupt')\ncheck()")
+    python(tmp_path, "-m", "compile_safe_log", "run", *flags, name, status=1)
+    first, place = command(capsys, "diagnose", tmp_path / "logs")[1].splitlines()[:2]
+    assert first == "Rank 0 exited with status 1: the checkpoint is corrupt."
+    assert place.startswith("Rank 0 was in check (job.py:")
+
+
+def test_failures_of_a_thread_and_of_a_child_come_after_a_death(tmp_path, capsys):
+    work = (
+        "import multiprocessing, threading",
+        "if RANK == 3: die()",
+        "kind = [threading.Thread, multiprocessing.get_context('fork').Process, None][RANK]",
+        "fail = lambda: {}[chr(92) * 999]  # the longest text that a status can get",
+        "if kind: (each := kind(target=fail, name='side')).start(); each.join()",
+    )
+    python(tmp_path, job(tmp_path, *work))
+    lines = command(capsys, "diagnose", tmp_path / "logs")[1].splitlines()
+    assert lines[0].startswith("Rank 3 ended without a clean exit")
+    assert lines[1].startswith("Rank 0 had an uncaught exception in thread 'side': KeyError")
+    assert lines[2].startswith("Rank 1 had an uncaught exception in a child process: KeyError")
+
+
+def test_a_ring_without_a_watch_is_read_whole(tmp_path, capsys):
+    python(tmp_path, job(tmp_path, "steps(2 + (RANK != 1))", "die()"))
+    for path in tmp_path.glob("logs/*.ring"):
+        os.truncate(path, 53248 + 20 * 512)
+    report = json.loads(command(capsys, "diagnose", tmp_path / "logs", "--json")[1])
+    assert report["findings"][0]["ranks"] == [1] and not report["notes"]
 
 
 def test_a_heartbeat_does_not_hide_a_hang(tmp_path, diagnose):

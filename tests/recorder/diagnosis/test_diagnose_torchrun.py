@@ -59,9 +59,7 @@ def test_a_rank_that_skips_a_collective(tmp_path, capsys):
         wait_until(lambda: kinds(report_of(capsys, tmp_path, "--stalled-after=1")) == hang)
         out = command(capsys, "diagnose", tmp_path / "logs", "--stalled-after=1")[1]
     behind, waiting = out.splitlines()[:2]
-    assert (
-        behind == 'Rank 1 is behind: reached span "all_reduce" 5 times, against 6 on ranks 0,2-3.'
-    )
+    assert behind == "Rank 1 is behind: it has started 5 collectives, against 6 on ranks 0,2-3."
     assert waiting.startswith('Ranks 0,2-3 have been in open span "all_reduce" #6 for ')
     assert "the loss is NaN, skipping" in out.split("\n\n")[2]
 

@@ -77,10 +77,10 @@ class RingAgainstLists(RuleBasedStateMachine):
         meant = (trace.id, self.epoch) if form == "bare id" else trace
         entry = next((e for e in self.kept + self.ring if e.trace == meant and e.is_open), None)
         path = Path(ring_in(self.folder).file.path)
-        before = path.read_bytes()[layout.KEPT_AT :]
+        before = path.read_bytes()[layout.KEPT_AT : layout.watch_at(self.capacity)]
         assert self.recorder.retire(*arguments) is (entry is not None)
         if entry is None:
-            assert path.read_bytes()[layout.KEPT_AT :] == before
+            assert path.read_bytes()[layout.KEPT_AT : layout.watch_at(self.capacity)] == before
         else:
             entry.is_open = False
             self.kept = [each for each in self.kept if each is not entry]
@@ -124,7 +124,8 @@ WRITTEN = (
     2064,
     layout.STACK_AT,
     layout.KEPT_AT,
-    *range(layout.RING_AT, layout.file_size(CAPACITY), 512),
+    *range(layout.RING_AT, layout.watch_at(CAPACITY), 512),
+    *range(layout.watch_at(CAPACITY), layout.file_size(CAPACITY), layout.WATCH_SIZE),
 )
 OFFSETS = st.builds(int.__add__, st.sampled_from(WRITTEN), st.integers(0, 90)) | st.integers(
     0, layout.file_size(CAPACITY)

@@ -22,7 +22,8 @@ class Failure(NamedTuple):
 
 
 def exit_status(request: SystemExit) -> int:
-    return request.code or 0 if request.code is None or isinstance(request.code, int) else 1
+    """As the shell sees it."""
+    return (request.code or 0) % 256 if isinstance(request.code, int | None) else 1
 
 
 def describe(error: BaseException | None) -> Failure | None:

@@ -1,98 +1,140 @@
-"""Say what is wrong with a job, and no more than its rings show."""
+"""Say what is wrong with a job, by the strongest evidence, and no more than that shows."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from compile_safe_log._ranks.reading.runs import describe_ranks
+from compile_safe_log._recorder.diagnosis import deaths, entries, stacks
+from compile_safe_log._recorder.diagnosis.collectives import by_collectives, counts_agree
 from compile_safe_log._recorder.diagnosis.job import Job, Process
-from compile_safe_log._recorder.ring.reader import Entry
+from compile_safe_log._recorder.diagnosis.places import CHECKPOINTING, COMPILING, Waiting
+from compile_safe_log._recorder.diagnosis.wording import Finding, group, numbers, who, whole_seconds
+from compile_safe_log._recorder.ring.layout import QUIET_SECONDS
 
-# Among findings about equally many ranks, the likelier cause comes first.
-_KINDS = (
-    *("missing", "killed", "behind", "failed", "exited"),
-    *("apart", "no_exit", "open_span", "unreadable"),
-)
+LONG_TASK_SECONDS = 300.0  # half of NCCL's default timeout
 
 
-class Finding(NamedTuple):
-    kind: str
-    ranks: list[int]
-    message: str
-    span: str | None = None
-    seconds: float | None = None
+class Patience(NamedTuple):
+    seconds: float
+    learns: bool  # a pause like those that the job has got over is no finding
+    pause_is_usual: bool = False  # going by the entries of all ranks
 
 
-class _Lag(NamedTuple):
-    at: Entry
-    behind: list[Process]
-    theirs: tuple[int, int]
-    leaders: list[Process]
-    leading: tuple[int, int]
-
-
-def duration(seconds: float) -> str:
-    seconds = max(seconds, 0.0)
-    if seconds < 1:
-        return f"{seconds * 1000:.1f}ms"
-    if seconds < 120:
-        return f"{seconds:.1f}s"
-    return f"{seconds / 60:.0f}min" if seconds < 7200 else f"{seconds / 3600:.1f}h"
-
-
-def group(ranks: Iterable[Process], key: Callable[[Process], object]) -> list[list[Process]]:
-    groups: defaultdict[object, list[Process]] = defaultdict(list)
-    for each in ranks:
-        groups[key(each)].append(each)
-    return list(groups.values())
-
-
-def _numbers(ranks: list[Process]) -> list[int]:
-    return [each.rank for each in ranks]
-
-
-def _who(ranks: list[Process], one: str = "", many: str = "") -> str:
-    verb = one if len(ranks) == 1 else many
-    return f"{describe_ranks(_numbers(ranks))} {verb}".rstrip()
-
-
-def _place(entry: Entry) -> str:
-    return f"the log line {entry.name}" if entry.span_id is None else f'span "{entry.name}"'
-
-
-def find(job: Job, moving: set[int], stalled_after: float, pause_is_usual: bool) -> list[Finding]:
-    """`moving` holds the ranks that were seen to record something. The rest have stalled."""
-    live = [each for each in job.ranks if each.may_be_running]
-    stalled = [each for each in live if each.rank not in moving]
-    found = [*_unreadable(job)]
+def find(job: Job, moving: set[int], patience: Patience) -> list[Finding]:
+    """The likeliest cause comes first. The live ranks that are not `moving` have stalled."""
     if any(each.died for each in job.ranks):
-        found += [*_missing(job), *_deaths(job), *map(_behind, _lags(job)), *_no_exit(live)]
-        found += _open_spans(job, job.ranks)
-        found += _apart(job, found)
-    elif not live:
-        found += _missing(job)  # ranks that all exit cleanly may well have done unequal work
-    elif len(stalled) == len(live):
-        found += [*_missing(job), *map(_behind, _lags(job))]
-        if found or not pause_is_usual:
-            found += _open_spans(job, stalled)
-            found += _apart(job, found)
-            found += _no_exit(stalled)
+        found = _after_deaths(job, patience)
+    elif any(each.may_be_running for each in job.ranks):
+        found = _while_running(job, moving, patience)
     else:
-        for lag in _lags(job):
-            if _holds_up_a_moving_job(job, lag, stalled, stalled_after):
-                found += [_behind(lag), *_open_spans(job, [*lag.behind, *lag.leaders])]
-    # The fewest ranks first: the odd one out is where to look. SIGTERM is mostly a consequence.
-    order = {kind: index for index, kind in enumerate(_KINDS)}
-    unique = {finding.message: finding for finding in found}.values()
-    return sorted(unique, key=lambda f: (f.kind not in order, len(f.ranks), order.get(f.kind, 0)))
+        found = [*_missing(job)]  # ranks that all exit cleanly may well have done unequal work
+    found += [*_unreadable(job), *deaths.lesser_failures(job)]
+    return list({finding.message: finding for finding in found}.values())
+
+
+def excuse(process: Process, patience: Patience) -> str | None:
+    """Why a rank that stands still may yet be healthy."""
+    if process.is_stopped or process.activity.waiting == Waiting.YES or not process.beat:
+        return None
+    pause = process.quiet + process.frozen_for
+    if process.activity.task in (COMPILING, CHECKPOINTING) and pause < LONG_TASK_SECONDS:
+        return process.activity.task
+    usual = process.beat.usual
+    if (
+        patience.learns
+        and not process.activity.waiting
+        and max(pause, patience.seconds) < 2 * usual
+    ):
+        return f"where a pause of {whole_seconds(usual)} has ended before"
+    return None
+
+
+def _while_running(job: Job, moving: set[int], patience: Patience) -> list[Finding]:
+    still = [each for each in job.ranks if each.rank not in moving]
+    stalled = [each for each in still if each.may_be_running]
+    unheard = _frozen(stalled) + _no_exit(stalled)
+    if len(still) < len(job.ranks):
+        found = [each for each in unheard if each.kind == "frozen"] or (
+            _by_collectives(still)
+            or entries.by_spans_while_others_move(job, stalled, patience.seconds)
+        )
+        return _unless_excused(found, still, patience)
+    # The counts and the stack of a frozen rank are out of date, and others may wait for it.
+    frozen = [each for each in stalled if each.frozen_for]
+    found = [] if frozen and len(frozen) < len(stalled) else _culprits(job, still)
+    found = sorted([*_missing(job), *found, *unheard], key=lambda finding: len(finding.ranks))
+    found = found or stacks.unexplained_wait(still)
+    if found or not patience.pause_is_usual:
+        found += entries.open_spans(job, stalled)
+    return _unless_excused(found, still, patience)
+
+
+def _by_collectives(still: list[Process]) -> list[Finding]:
+    """Ranks that have all exited hold nobody up."""
+    return by_collectives(still) if any(each.state != "exited" for each in still) else []
+
+
+def _culprits(job: Job, still: list[Process]) -> list[Finding]:
+    if found := _by_collectives(still):
+        return found
+    is_held_up = any(each.activity.waiting or each.open_spans for each in job.ranks)
+    if (is_held_up or not counts_agree(job.ranks)) and (found := entries.by_spans(job)):
+        return found
+    if any(each.sighting or each.collectives for each in job.ranks):
+        return stacks.by_stacks(still) if len(still) == job.world_size else []
+    return entries.by_log_lines(job)
+
+
+def _unless_excused(
+    found: list[Finding], still: list[Process], patience: Patience
+) -> list[Finding]:
+    excused = {each.rank for each in still if excuse(each, patience)}
+    if not excused:
+        return found
+    named = [each for each in found if each.kind in ("missing", "frozen", "behind", "apart")]
+    named = [each for each in named if not excused.issuperset(each.ranks)]
+    return named and [*named, *(each for each in found if each.kind == "open_span")]
+
+
+def _after_deaths(job: Job, patience: Patience) -> list[Finding]:
+    causes = [each for each in job.ranks if deaths.is_cause(each)]
+    broken_off = [each for each in job.ranks if deaths.broke_off(each)]
+    terminated = [each for each in job.ranks if each.state == "terminated"]
+    still = _still_at_the_end(job)
+    # Ranks that were stopped in their stride differ by chance.
+    were_moving = not still and all(each.beat for each in job.ranks)
+    culprits = _culprits(job, still) if causes or not were_moving else []
+    if not broken_off:
+        culprits = _unless_excused(culprits, still, patience)
+    first = [*_missing(job), *deaths.deaths(causes)]
+    second = [*culprits, *deaths.left_early(job), *_no_exit(job.ranks)]
+    if len(causes) == len(job.ranks) or (still and 2 * len(causes) > len(job.ranks)):
+        first, second = first + second, []  # what most ranks die of may be a consequence too
+    return [
+        *sorted(first, key=lambda finding: len(finding.ranks)),
+        *sorted(second, key=lambda finding: len(finding.ranks)),
+        *deaths.deaths(broken_off),
+        *entries.open_spans(job, job.ranks),
+        *deaths.deaths(terminated),
+    ]
+
+
+def _still_at_the_end(job: Job) -> list[Process]:
+    """The ranks that had stalled before the job ended, with those that had left it or frozen."""
+    if not any(each.quiet >= QUIET_SECONDS and each.sighting for each in job.ranks):
+        return []
+    return [
+        each
+        for each in job.ranks
+        if each.quiet >= QUIET_SECONDS or each.state == "exited" or each.frozen_for
+    ]
 
 
 def _unreadable(job: Job) -> Iterator[Finding]:
     ranks = {each.rank for each in job.unreadable if each.rank is not None}
-    if ranks := ranks - set(_numbers(job.ranks)):
+    if ranks := ranks - set(numbers(job.ranks)):
         message = f"nothing is known of {describe_ranks(list(ranks))}: the ring cannot be read"
         yield Finding("unreadable", sorted(ranks), message)
 
@@ -104,134 +146,27 @@ def _missing(job: Job) -> Iterator[Finding]:
         yield Finding("missing", ranks, message)
 
 
-def _deaths(job: Job) -> Iterator[Finding]:
-    dead = [each for each in job.ranks if each.died]
-    # The same error differs between ranks in its numbers: ports, addresses, ranks.
-    for ranks in group(dead, lambda each: (each.state, re.sub(r"\d+", "", each.failure))):
-        how = {
-            "killed": "ended without a clean exit and left no exception, as after SIGKILL, "
-            "the out-of-memory killer, a crash or os._exit",
-            "failed": f"ended with an uncaught exception: {ranks[0].failure}",
-            "terminated": "ended on SIGTERM, as when a launcher or a scheduler stops a job",
-        }[ranks[0].state]
-        yield Finding(ranks[0].state, _numbers(ranks), f"{_who(ranks)} {how}")
-    # A ring cannot hold the status of sys.exit(1), but leaving a job that then dies stands out.
-    exited = [each for each in job.ranks if each.state == "exited"]
-    if 0 < len(exited) <= len(dead) and all(each.state != "killed" for each in dead):
-        message = f"{_who(exited)} exited, with a status that is not recorded, while others died"
-        yield Finding("exited", _numbers(exited), message)
-
-
-def _no_exit(ranks: list[Process]) -> Iterator[Finding]:
-    if ranks := [each for each in ranks if each.state == "unknown"]:
+def _frozen(ranks: list[Process]) -> list[Finding]:
+    found = []
+    frozen = (each for each in ranks if each.frozen_for and each.state == "running")
+    for peers in group(frozen, lambda each: each.is_stopped):
+        seconds = min(each.frozen_for for each in peers)
+        cause = "as when a C call holds the GIL"
+        if peers[0].is_stopped:
+            cause = "stopped by a signal such as SIGSTOP, or by a debugger"
         message = (
-            f"{_who(ranks, 'has', 'have')} recorded no exit: hung, busy or killed, "
-            "which cannot be told from this host"
+            f"{who(peers, 'is', 'are')} frozen: "
+            f"no sign of life for {whole_seconds(seconds)}, {cause}"
         )
-        yield Finding("no_exit", _numbers(ranks), message)
+        found.append(Finding("frozen", numbers(peers), message, seconds=round(seconds, 1)))
+    return found
 
 
-def _open_spans(job: Job, ranks: list[Process]) -> Iterator[Finding]:
-    def innermost(process: Process) -> object:
-        span = process.open_spans[-1]
-        return span.key, span.occurrence, process.may_be_running
-
-    for peers in group((each for each in ranks if each.open_spans), innermost):
-        span = peers[0].open_spans[-1]
-        seconds = max(job.read_at - max(each.open_spans[-1].time for each in peers), 0.0)
-        where = f'open span "{span.name}"' + (f" #{span.occurrence}" if span.occurrence else "")
-        if all(each.state == "running" for each in peers):
-            message = f"{_who(peers, 'has', 'have')} been in {where} for {duration(seconds)}"
-        else:
-            message = (
-                f"{_who(peers, 'was', 'were')} last in {where}, opened {duration(seconds)} ago"
-            )
-        if not all(each.shares_our_clock for each in peers):
-            message += " (if the hosts' clocks agree)"
-        yield Finding("open_span", _numbers(peers), message, span.name, round(seconds, 3))
-
-
-def _lags(job: Job) -> list[_Lag]:
-    """Compare ranks by how often they have passed the places where they now stand.
-
-    Totals would not do, since rank 0 logs more. The best kind of evidence that shows a lag is used.
-    """
-    open_spans = [span for each in job.ranks for span in reversed(each.open_spans)]
-    last_spans = [
-        span
-        for each in job.ranks
-        for span in [entry for entry in each.entries if entry.span_id is not None][-1:]
-    ]
-    last_entries = [each.last_entry for each in job.ranks if each.last_entry]
-    for entries in (open_spans, last_spans, last_entries):
-        lags: list[_Lag] = []
-        named: set[Process] = set()
-        for entry in {entry.key: entry for entry in entries if entry.occurrence}.values():
-            lags += _lags_at(job, entry, named)
-        if lags:
-            return lags
-    return []
-
-
-def _lags_at(job: Job, entry: Entry, named: set[Process]) -> Iterator[_Lag]:
-    known = {each: count for each in job.ranks if (count := each.progress(entry.key)) is not None}
-    if not known:
-        return
-    leading = sorted(known.values())[len(known) // 2]  # where at least half have got to
-    leaders = [each for each, count in known.items() if count >= leading]
-    laggards = [each for each, count in known.items() if count < leading and each not in named]
-    for behind in group(laggards, known.get):
-        theirs = known[behind[0]]
-        # A place that only some ranks ever pass, like rank 0's checkpoint, is not a lag.
-        if theirs[1] or 2 * len(leaders) > len(job.ranks) or _is_waited_at(entry, leaders):
-            named.update(behind)
-            yield _Lag(entry, behind, theirs, leaders, leading)
-
-
-def _is_waited_at(entry: Entry, leaders: list[Process]) -> bool:
-    return entry.is_open and _numbers(leaders) != [0]
-
-
-def _behind(lag: _Lag) -> Finding:
-    if lag.theirs[0] != lag.leading[0]:
-        how = f"in reset epoch {lag.theirs[0]}, against {lag.leading[0]}"
-    else:
-        times = f"{lag.theirs[1]} time{'s' * (lag.theirs[1] != 1)}"
-        how = f"reached {_place(lag.at)} {times}, against {lag.leading[1]}"
-    message = f"{_who(lag.behind, 'is', 'are')} behind: {how} on {_who(lag.leaders)}"
-    span = None if lag.at.span_id is None else lag.at.name
-    return Finding("behind", _numbers(lag.behind), message, span)
-
-
-def _holds_up_a_moving_job(job: Job, lag: _Lag, stalled: list[Process], after: float) -> bool:
-    """In a healthy job some rank is always a little behind, but not while standing still."""
-    if lag.theirs[1] and set(lag.behind) <= set(stalled):
-        return True
-    for leader in lag.leaders:
-        span = next((span for span in leader.open_spans if span.key == lag.at.key), None)
-        if span is None:
-            return False
-        # A thread that goes on logging does not mean that the span is getting anywhere.
-        overdue = lag.theirs[1] and leader.shares_our_clock and job.read_at - span.time >= after
-        if not overdue and leader not in stalled:
-            return False
-    return True
-
-
-def _apart(job: Job, found: list[Finding]) -> Iterator[Finding]:
-    """When nothing else singles a rank out: those that are not where most ranks are."""
-    if any(2 * len(finding.ranks) < len(job.ranks) for finding in found):
-        return
-    most = max(group(job.ranks, Process.position), key=len)
-    others = [each for each in job.ranks if each.position() != most[0].position()]
-    last = most[0].last_entry
-    if not others or 2 * len(most) <= len(job.ranks) or last is None:
-        return
-    # It is usual for rank 0 to have logged a line of its own, and to outlast the others.
-    if not found and (_numbers(others) == [0] or not most[0].may_be_running):
-        return
+def _no_exit(ranks: list[Process]) -> list[Finding]:
+    if not (ranks := [each for each in ranks if each.state == "unknown"]):
+        return []
     message = (
-        f"{_who(others, 'is', 'are')} not where the others are: "
-        f"{_who(most)} stopped at {_place(last)} #{last.occurrence}"
+        f"{who(ranks, 'has', 'have')} recorded no exit: hung, busy or killed, "
+        "which cannot be told from this host"
     )
-    yield Finding("apart", _numbers(others), message)
+    return [Finding("no_exit", numbers(ranks), message)]

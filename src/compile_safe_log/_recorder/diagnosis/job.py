@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from compile_safe_log._ranks.identity import processes
 from compile_safe_log._ranks.identity.processes import ProcessId
 from compile_safe_log._ranks.reading.runs import Run, describe_ranks
-from compile_safe_log._recorder.ring.reader import Entry, Ring, UnreadableRing, read_ring
+from compile_safe_log._recorder.diagnosis.places import (
+    Activity,
+    Place,
+    Sighting,
+    Waiting,
+    is_in_loop,
+    leading_stack,
+    sight,
+)
+from compile_safe_log._recorder.ring.beats import Beat, Count, Stack, dumped_stack
+from compile_safe_log._recorder.ring.layout import QUIET_SECONDS
+from compile_safe_log._recorder.ring.reader import (
+    Entry,
+    Ring,
+    UnreadableRing,
+    read_ring,
+    read_signs_of_life,
+)
 
 State = Literal["running", "unknown", "exited", "closed", "failed", "terminated", "killed"]
+_Value = TypeVar("_Value")
+
+FROZEN_SECONDS = 4.0  # the least time without a beat that means anything
 
 
 class Process:
@@ -31,26 +53,68 @@ class Process:
         self.started: float = min(ring.status["started"] for ring in rings)
         self.last_time = latest.last_time
         self.shares_our_clock = self.id.host == observer.host
-        self.failure: str = next(filter(None, (ring.status["failure"] for ring in rings)), "")
+        self.started_by: str | None = status["started_by"]
+        self.failure: str = _first(ring.status["failure"] for ring in rings) or ""
+        self.exit_status: int | None = _first(ring.status["exit_status"] for ring in rings)
+        self.thread_failure: str = _first(ring.status["thread_failure"] for ring in rings) or ""
+        self.crash = _first(ring.crash for ring in rings) or ""
         self.sigterm_stack = "".join(ring.sigterm_stack for ring in rings)
         self.entries = [entry for ring in rings for entry in ring.entries]
         if len(rings) > 1:
             self.entries.sort(key=lambda entry: entry.time)
         self.open_spans = [entry for entry in self.entries if entry.is_open]
         self.state = self._state(observer)
+        self.children: list[Process] = []
+        self.beat = self._latest_beat()
+        self.frozen_for = 0.0
+        self.is_stopped = False
+        self.spied: tuple[Stack, ...] = ()
+        dump = _first(ring.crash_stack for ring in rings) or dumped_stack(self.sigterm_stack)
+        self.dump = dump if self.state in ("killed", "terminated") else None
 
     def _state(self, observer: ProcessId) -> State:
         recorded = {ring.status["state"] for ring in self.rings}
-        if "failed" in recorded:
+        if "failed" in recorded and self.exit_status is None:
             return "failed"
-        if "running" not in recorded or "exited" in recorded:
-            return "exited" if "exited" in recorded else "closed"
-        is_running = processes.is_running(self.id, observer)
+        has_ended = "running" not in recorded or bool(recorded & {"exited", "failed"})
+        is_running = False if has_ended else processes.is_running(self.id, observer)
         if is_running:
             return "running"
-        if self.sigterm_stack:
-            return "terminated"
+        if self.crash and not has_ended:
+            return "killed"
+        if self.sigterm_stack and recorded != {"closed"}:
+            return "terminated"  # the program's own handler may have chosen how
+        if has_ended:
+            return "failed" if self.exit_status else "exited" if "exited" in recorded else "closed"
         return "unknown" if is_running is None else "killed"
+
+    def _latest_beat(self) -> Beat | None:
+        beats = [ring.beat for ring in self.rings if ring.beat]
+        return max(beats, key=lambda beat: (not beat.is_last, beat.time), default=None)
+
+    def check_last_beat(self, usual_time: float) -> None:
+        """The stack at a process's end shows whether it has moved on since its last beat.
+
+        `usual_time` is when most ranks had theirs. One that had none for long before was frozen.
+        """
+        if self.dump is None or self.beat is None:
+            return
+        watched = self.beat.stacks[0] if self.beat.stacks else Stack(())
+        if watched.frames == self.dump.frames:
+            return
+        if self.state == "terminated" and usual_time - self.beat.time >= FROZEN_SECONDS:
+            self.frozen_for = usual_time - self.beat.time
+        if self.frozen_for or not is_in_loop(self.dump, watched):
+            self.beat = self.beat._replace(quiet=0.0, collectives={}, stacks=())
+
+    def look_again(self) -> bool:
+        """Read the latest beat. Returns whether the rings have changed since they were read."""
+        has_changed = False
+        for ring in self.rings:
+            activity, ring.beat = read_signs_of_life(ring)
+            has_changed |= activity != ring.activity
+        self.beat = self._latest_beat()
+        return has_changed
 
     @property
     def may_be_running(self) -> bool:
@@ -69,10 +133,57 @@ class Process:
         count = max(ring.occurrences.get(key, 0) for ring in self.rings)
         return (self.epoch, count) if count or all(ring.is_whole for ring in self.rings) else None
 
+    @property
+    def quiet(self) -> float:
+        return self.beat.quiet if self.beat else 0.0
+
+    @property
+    def collectives(self) -> dict[str, Count]:
+        """Empty unless they are sure to be current: a beat can be a second old."""
+        beat = self.beat
+        is_current = beat and (beat.is_last or beat.quiet >= QUIET_SECONDS) and not self.frozen_for
+        return beat.collectives if beat and is_current else {}
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        watched = self.spied or (self.beat.stacks if self.beat else ())
+        return watched or ((self.dump,) if self.dump else ())
+
+    @property
+    def sighting(self) -> Sighting | None:
+        stack = leading_stack(self.stacks)
+        return None if stack is None else sight(stack)
+
+    @property
+    def place(self) -> Place | None:
+        return sighting.place if (sighting := self.sighting) else None
+
+    @property
+    def activity(self) -> Activity:
+        return place.activity if (place := self.place) else Activity()
+
+    @property
+    def is_at_one_line(self) -> bool:
+        return bool((place := self.place) and place.callers and place.callers[-1].line)
+
+    @property
+    def waits_for_one_peer(self) -> bool:
+        """Or for something else that the counts of collectives do not show."""
+        return self.activity.waiting == Waiting.YES and not self.activity.is_counted
+
+    @property
+    def standpoint(self) -> object:
+        """Equal for ranks that agree in all but their log lines."""
+        spans = ((span.key, span.occurrence, span.text) for span in self.open_spans)
+        return self.state, bool(self.frozen_for), self.epoch, self.place, *spans
+
     def position(self) -> object:
-        """Equal for ranks that stand at the same place."""
-        places = [*self.open_spans, *self.entries[-1:]]
-        return self.state, self.epoch, *((e.key, e.occurrence, e.is_open) for e in places)
+        """Equal for ranks that agree, down to their last entry."""
+        return self.standpoint, *((each.key, each.occurrence) for each in self.entries[-1:])
+
+
+def _first(values: Iterable[_Value | None]) -> _Value | None:
+    return next(filter(None, values), None)
 
 
 class Unreadable(NamedTuple):
@@ -118,19 +229,27 @@ def read_job(run: Run, last: int) -> Job:
     observer = processes.identify()
     everyone = [Process(rings, observer) for rings in by_process.values()]
     ranks, world_size = _current_ranks(everyone, notes)
+    usual_time = statistics.median_high([each.beat.time for each in ranks if each.beat] or [0.0])
+    for each in ranks:
+        each.check_last_beat(usual_time)
     return Job(run.number, time.time(), world_size, ranks, unreadable, notes)
 
 
 def _current_ranks(everyone: list[Process], notes: list[str]) -> tuple[list[Process], int]:
-    """Leave out DataLoader workers, the parent of `mp.spawn`, and attempts before a restart."""
+    """Leave out workers and helpers, the parent of `mp.spawn`, and attempts before a restart."""
     by_pid = {(each.id.host, each.id.namespace, each.id.pid): each for each in everyone}
+    by_id = {str(each.id): each for each in everyone}
     candidates, parents = [], set()
     for each in sorted(everyone, key=lambda each: each.started):
         parent = by_pid.get((each.id.host, each.id.namespace, each.parent_pid))
-        if parent and (parent.rank, parent.world_size) == (each.rank, each.world_size):
+        parent = parent or by_id.get(each.started_by or "")
+        if parent and _works_for(each, parent):
+            parent.children.append(each)
             if each.state in ("failed", "killed"):
-                how = each.failure or "it is gone without a clean exit"
-                notes.append(f"Process {each.id.pid}, a child of rank {each.rank}, ended: {how}.")
+                how = each.failure or each.crash or "it is gone without a clean exit"
+                if each.exit_status is not None:
+                    how = f"status {each.exit_status}"
+                notes.append(f"Process {each.id.pid}, a child of rank {parent.rank}, ended: {how}.")
         else:
             candidates.append(each)
             parents.add(parent)
@@ -150,3 +269,9 @@ def _current_ranks(everyone: list[Process], notes: list[str]) -> tuple[list[Proc
             f"Left out: earlier processes of {describe_ranks(list(earlier))}, as from a restart."
         )
     return [latest[rank] for rank in sorted(latest)], world_size
+
+
+def _works_for(child: Process, parent: Process) -> bool:
+    """A child that inherits no rank takes itself for a job of one."""
+    is_alone = child.world_size == 1 and parent.world_size != 1
+    return is_alone or (parent.rank, parent.world_size) == (child.rank, child.world_size)

@@ -39,6 +39,21 @@ NAME_LIMIT = 160
 IS_SPAN = 1
 IS_CUT = 2
 
+# The watch writes to two blocks in turn, so that one is always whole: CHECKSUM, BEAT and JSON.
+BEAT = struct.Struct("<QdI")  # number, time, length of the text
+WATCH_SIZE = 32768
+WATCH_TEXT_AT = CHECKSUM.size + BEAT.size
+WATCH_TEXT_LIMIT = WATCH_SIZE - WATCH_TEXT_AT
+BEAT_SECONDS = 1.0
+QUIET_SECONDS = 2.0  # without progress, before a beat has stacks
+MOST_FRAMES = 100
+
+
+def watch_at(capacity: int) -> int:
+    """The end of the slots. A file may end here, and then has no watch."""
+    return RING_AT + capacity * SLOT_SIZE
+
 
 def file_size(capacity: int) -> int:
-    return RING_AT + capacity * SLOT_SIZE
+    """A crash appends its stacks."""
+    return watch_at(capacity) + 2 * WATCH_SIZE

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 import struct
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -12,8 +14,10 @@ from zlib import crc32
 from compile_safe_log._ranks.identity.processes import ProcessId
 from compile_safe_log._ranks.reading.runs import StoredFile
 from compile_safe_log._recorder.ring import layout
+from compile_safe_log._recorder.ring.beats import Beat, Stack, dumped_stack, read_beat
 from compile_safe_log._recorder.ring.layout import ENTRY_AT, IS_SPAN, RING_AT, SLOT_SIZE, TEXT_AT
 from compile_safe_log._settings.ranks import MAX_CAPACITY
+from compile_safe_log._settings.recorder import check_world_size
 
 _SLOT = struct.Struct(
     "<" + "".join(part.format[1:] for part in (layout.END, layout.CHECKSUM, layout.ENTRY))
@@ -21,6 +25,7 @@ _SLOT = struct.Struct(
 _EMPTY = _SLOT.unpack(bytes(_SLOT.size))
 _LATEST_TIME = 2.5e11  # the year 9892, which can still be printed
 _NUMBER = (int, type(None))
+_TEXT = (str, type(None))
 _STATUS_TYPES: dict[str, type | tuple[type, ...]] = {
     "rank": _NUMBER,
     "local_rank": _NUMBER,
@@ -31,8 +36,10 @@ _STATUS_TYPES: dict[str, type | tuple[type, ...]] = {
     "started": float,
     "epoch": int,
     "state": str,
-    "failure": (str, type(None)),
+    "failure": _TEXT,
 }
+_OPTIONAL_STATUS_TYPES = {"started_by": _TEXT, "exit_status": _NUMBER, "thread_failure": _TEXT}
+_MOST_CRASH_BYTES = 1 << 20
 
 
 class UnreadableRing(Exception):
@@ -68,26 +75,40 @@ class Ring:
     usual_pause: float  # the longest time without an entry that has occurred twice
     sigterm_stack: str
     damage: list[str]
+    capacity: int
+    beat: Beat | None
+    crash: str  # such as "Segmentation fault"
+    crash_stack: Stack | None
 
 
-def read_activity(file: StoredFile) -> int | None:
+def read_signs_of_life(ring: Ring) -> tuple[int, Beat | None]:
+    """The counter of changes and the last beat, as they are now."""
     try:
-        with file.open() as stream:
+        with ring.file.open() as stream:
             stream.seek(layout.ACTIVITY_AT)
-            return int(layout.COUNTER.unpack(stream.read(layout.COUNTER.size))[0])
+            (activity,) = layout.COUNTER.unpack(stream.read(layout.COUNTER.size))
+            stream.seek(layout.watch_at(ring.capacity))
+            return activity, read_beat(stream.read(2 * layout.WATCH_SIZE))
     except (OSError, struct.error):
-        return None
+        return -1, None
 
 
 def read_ring(file: StoredFile, last: int) -> Ring:
     try:
         with file.open() as stream:
-            size = layout.file_size(_capacity(stream.read(layout.PREFIX.size)))
+            capacity = _capacity(stream.read(layout.PREFIX.size))
+            size = layout.watch_at(capacity)
             stream.seek(0)
             data = stream.read(size)
+            beat = read_beat(stream.read(2 * layout.WATCH_SIZE))
+            crash = stream.read(_MOST_CRASH_BYTES).decode("ascii", "replace")
     except OSError as error:
         raise UnreadableRing(f"cannot be read: {error.strerror}") from error
     status, process = _status(data)
+    try:
+        check_world_size(status["rank"], status["world_size"])
+    except ValueError as error:
+        raise UnreadableRing(f"is refused. {error}".rstrip(".")) from None
     slots, torn = _whole_slots(data)
     damage = [f"has {torn} torn {'entry' if torn == 1 else 'entries'}, skipped"] if torn else []
     if len(data) < size:
@@ -121,8 +142,12 @@ def read_ring(file: StoredFile, last: int) -> Ring:
         is_whole=not damage and (not slots or slots[-1][0] == len(slots) - 1),
         last_time=max([status["started"], *times[-1:]]),
         usual_pause=pauses[-2] if len(pauses) > 1 else 0.0,
-        sigterm_stack=stack if stack.startswith("Stack (most recent") else "",
+        sigterm_stack=sys.intern(stack) if stack.startswith("Stack (most recent") else "",
         damage=damage,
+        capacity=capacity,
+        beat=beat,
+        crash=found[1] if (found := re.match("Fatal Python error: (.{1,100})", crash)) else "",
+        crash_stack=dumped_stack(crash),
     )
 
 
@@ -149,8 +174,9 @@ def _status(data: bytes) -> tuple[dict[str, Any], ProcessId]:
             text = data[offset + layout.STATUS.size : offset + layout.STATUS_SIZE][:length]
             if crc32(text) != checksum:
                 continue
-            status = json.loads(text)
-            is_typed = all(isinstance(status[name], kind) for name, kind in _STATUS_TYPES.items())
+            status = {**dict.fromkeys(_OPTIONAL_STATUS_TYPES), **json.loads(text)}
+            types = {**_STATUS_TYPES, **_OPTIONAL_STATUS_TYPES}
+            is_typed = all(isinstance(status[name], kind) for name, kind in types.items())
             if is_typed and (process := ProcessId.parse(status["process"])):
                 return status, process
         except (KeyError, TypeError, ValueError, struct.error):

@@ -49,6 +49,7 @@ class RingWriter:
         self.file = file
         self._capacity = capacity
         self._sequence = self._activity = self._forgotten = 0
+        self.asides = 0  # the records among the activity that other threads than the main one log
         self._open: dict[int, int] = {}  # offsets, by span id
         self._open_at: dict[int, int] = {}  # span ids, by offset in the ring
         self._kept: dict[int, int] = {}  # span ids, by offset in the kept slots, oldest first
@@ -121,6 +122,9 @@ class RingWriter:
         slot = _NOT_ENDED + CHECKSUM.pack(crc32(entry)) + entry
         self._map[offset : offset + len(slot)] = slot
         self._note_activity()
+
+    def progress(self) -> tuple[int, int]:
+        return self._activity, self._activity - self.asides
 
     def _note_activity(self) -> None:
         self._activity += 1

@@ -1,0 +1,103 @@
+"""Read what a process's watch and `faulthandler` have left in its ring file."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import struct
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from compile_safe_log._recorder.ring import layout
+
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)$', re.MULTILINE)
+_DUMPED_CHARACTER = re.compile(r"\\(?:x([89a-f][0-9a-f])|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Frames = tuple[Frame, ...]  # outermost first
+
+
+class Stack(NamedTuple):
+    frames: Frames
+    thread: str = ""
+    held: tuple[float, ...] = ()  # how long each frame was seen at its line; empty if seen once
+    calls: str | None = None  # the method in C that the innermost frame may be blocked in
+
+
+class Count(NamedTuple):
+    started: int
+    is_exact: bool  # sends and receives are not in it
+
+
+class Beat(NamedTuple):
+    number: int
+    time: float
+    changes: int  # rises with each beat that finds progress
+    quiet: float  # seconds without progress
+    usual: float  # the longest pause at this very stack that has ended
+    collectives: dict[str, Count]  # by process group
+    stacks: tuple[Stack, ...]  # the main thread's is first
+    is_last: bool  # written at the exit or the failure
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _shared(value: Any) -> Any:
+    """One copy of what many ranks have in common."""
+    return value
+
+
+def frames_of(rows: Any) -> Frames:
+    frames = tuple(Frame(str(file), int(line), str(function)) for file, line, function in rows)
+    shared: Frames = _shared(frames)
+    return shared
+
+
+def read_beat(data: bytes) -> Beat | None:
+    """The later of the watch's two blocks that is whole."""
+    blocks = data[: layout.WATCH_SIZE], data[layout.WATCH_SIZE :]
+    # The number is little-endian, and follows the checksum.
+    for block in sorted(blocks, key=lambda block: block[11:3:-1], reverse=True):
+        try:
+            number, time, length = layout.BEAT.unpack_from(block, layout.CHECKSUM.size)
+            end = layout.WATCH_TEXT_AT + length
+            if layout.CHECKSUM.unpack_from(block)[0] == crc32(block[layout.CHECKSUM.size : end]):
+                return _beat(number, time, json.loads(block[layout.WATCH_TEXT_AT : end]))
+        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error):
+            continue
+    return None
+
+
+def _beat(number: int, time: float, seen: dict[str, Any]) -> Beat:
+    counts = {
+        _shared(str(group)): _shared(Count(int(count), bool(is_exact)))
+        for group, count, is_exact in seen["collectives"]
+    }
+    stacks = tuple(_shared(_stack(**thread)) for thread in seen["threads"])
+    numbers = int(seen["changes"]), float(seen["quiet"]), float(seen["usual"])
+    return Beat(number, time, *numbers, counts, stacks, bool(seen["last"]))
+
+
+def _stack(name: Any, frames: Any, held: Any, calls: Any = None, **_: Any) -> Stack:
+    times = tuple(map(float, held)) if len(held) == len(frames) else ()
+    return Stack(frames_of(frames), str(name), _shared(times), calls and str(calls))
+
+
+@functools.lru_cache(maxsize=64)
+def dumped_stack(text: str) -> Stack | None:
+    """From `faulthandler`'s text: the thread that got the signal, or else the main one."""
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text, flags=re.MULTILINE)[1:]
+    if not threads:
+        return None
+    thread = next((each for each in threads if not each.startswith("Thread")), threads[-1])
+    thread = _DUMPED_CHARACTER.sub(lambda found: chr(int(found[found.lastindex or 0], 16)), thread)
+    rows = [
+        (file, line.strip("?") or 0, name) for file, line, name in _DUMPED_FRAME.findall(thread)
+    ]
+    return Stack(frames_of(reversed(rows))) if rows else None

@@ -1,0 +1,1 @@
+"""What a process notes about itself, beside what the program records."""

@@ -1,0 +1,82 @@
+"""Sample the stacks of this process's other threads, and time how long each frame stays."""
+
+from __future__ import annotations
+
+import dis
+import gc
+import sys
+import threading
+import traceback
+from types import CodeType, FrameType
+from typing import Any
+
+from compile_safe_log._recorder.ring.layout import MOST_FRAMES
+
+# A method written in C has no frame, so only the line's bytecode shows `work.wait()`.
+_BLOCKING_METHODS = ("wait", "synchronize", "item", "tolist", "cpu")
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Python 3.11 can deadlock if it collects garbage in the middle of this call.
+    pauses_collector = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if pauses_collector:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pauses_collector:
+            gc.enable()
+
+
+def _walk(innermost: FrameType) -> list[tuple[str, int, str]]:
+    steps = reversed(list(traceback.walk_stack(innermost)))
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
+
+
+def _blocking_method(code: CodeType, offset: int) -> str | None:
+    """The last attribute that was loaded before `offset`, if it is a method that may block."""
+    if not any(name in code.co_names for name in _BLOCKING_METHODS):
+        return None
+    name = None
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset:
+            break
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "POP_TOP"):
+            name = instruction.argval
+    return name if name in _BLOCKING_METHODS else None
+
+
+class Sampler:
+    """Keeps no frame, which would keep its tensors."""
+
+    def __init__(self) -> None:
+        # By thread, outermost first: each frame, and since when it has been at that line.
+        self._earlier: dict[int, list[tuple[tuple[str, int, str], float]]] = {}
+
+    def sample(self, now: float) -> list[dict[str, Any]]:
+        """The main thread comes first."""
+        main = threading.main_thread()
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        stacks = {
+            ident: (_walk(frame), frame.f_code, frame.f_lasti)
+            for ident, frame in _current_frames().items()
+            if frame.f_globals.get("__package__") != __package__  # not a watch
+        }
+        earlier, self._earlier, threads = self._earlier, {}, []
+        for ident in sorted(stacks, key=lambda ident: ident != main.ident):
+            frames, code, offset = stacks[ident]
+            since = [now] * len(frames)
+            for depth, (frame, time) in enumerate(earlier.get(ident, [])[: len(frames)]):
+                if frame != frames[depth]:
+                    break
+                since[depth] = time
+            self._earlier[ident] = list(zip(frames, since, strict=True))
+            threads.append(
+                {
+                    "name": names.get(ident, "not started by threading")[:100],
+                    "frames": frames[-MOST_FRAMES:],
+                    "held": [round(now - time, 1) for time in since[-MOST_FRAMES:]],
+                    "calls": _blocking_method(code, offset),
+                }
+            )
+        return threads

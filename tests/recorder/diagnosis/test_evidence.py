@@ -1,0 +1,205 @@
+"""Whom the counts and the stacks name, in jobs too large or too odd to run: rings made to order.
+
+Each job has hung, and has then been cancelled. NCCL's counts are made up: no test has a GPU.
+"""
+
+import json
+from zlib import crc32
+
+import pytest
+from ranks.rank_jobs import command
+
+from compile_safe_log._ranks.identity import processes
+from compile_safe_log._ranks.writing.folder import Folder, OwnFile
+from compile_safe_log._recorder.ring import layout
+from compile_safe_log._recorder.ring.writer import RingWriter
+
+TORCH = "/venv/lib/python3.11/site-packages/torch"
+
+
+def at(function, line, *inside):
+    return [["/job/train.py", 200, "<module>"], ["/job/train.py", line, function], *inside]
+
+
+def c10d(name, line=120):
+    return at("train", line, [f"{TORCH}/distributed/distributed_c10d.py", 3000, name])
+
+
+ALL_REDUCE, BARRIER, RECV, SEND = map(c10d, ("all_reduce", "barrier", "recv", "send"))
+LOAD, EVALUATE = at("load_batch", 88), at("evaluate", 40)
+BACKWARD = at(
+    "train",
+    110,
+    [f"{TORCH}/_tensor.py", 600, "backward"],
+    [f"{TORCH}/autograd/graph.py", 800, "_engine_run_backward"],
+)
+COMPILING = at("train", 100, [f"{TORCH}/_dynamo/convert_frame.py", 9, "_compile"])
+SAVING = at("train", 130, [f"{TORCH}/serialization.py", 9, "save"])
+DATA_SET_LOADS = at(
+    "train",
+    90,
+    [f"{TORCH}/utils/data/dataloader.py", 9, "__next__"],
+    ["/job/data.py", 5, "load_checkpoint_shard"],
+)
+
+
+def rank(frames, counts=None, *, exact=False, quiet=20.0, usual=0.0, end=None, **status):
+    counts = {"0": counts} if isinstance(counts, int) else counts or {}
+    seen = {
+        "changes": 1,
+        "quiet": quiet,
+        "usual": usual,
+        "last": "failure" in status,
+        "collectives": [[f"{name}@0", count, exact] for name, count in counts.items()],
+        "threads": [{"name": "MainThread", "frames": frames, "held": [quiet - 2] * len(frames)}],
+    }
+    return seen, end or frames, status
+
+
+def nccl(frames, counts):
+    return rank(frames, counts, exact=True)
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    def write_and_diagnose(*ranks, options=("--json",)):
+        folder = Folder(str(tmp_path), "a")
+        for number, (seen, end, changes) in enumerate(ranks):
+            status = {
+                "rank": number,
+                "local_rank": number,
+                "world_size": len(ranks),
+                "host": "node",
+                "process": str(processes.identify()._replace(boot="earlier", pid=10 + number)),
+                "parent_pid": 1,
+                "started": 1.0,
+                "epoch": 0,
+                "state": "failed" if "failure" in changes else "running",
+                "failure": None,
+                **changes,
+            }
+            ring = RingWriter(OwnFile.new(folder, number, "ring"), 1, status)
+            text = json.dumps(seen).encode()
+            block = layout.BEAT.pack(1, changes.get("beat_time", 100.0), len(text)) + text
+            dump = "".join(f'  File "{f}", line {n} in {name}\n' for f, n, name in reversed(end))
+            with open(ring.file.path, "r+b") as file:
+                file.seek(layout.watch_at(1))
+                file.write(layout.CHECKSUM.pack(crc32(block)) + block)
+                file.seek(layout.STACK_AT)
+                file.write(f"Stack (most recent call first):\n{dump}".encode())
+        out = command(capsys, "diagnose", tmp_path, *options)[1]
+        return json.loads(out) if options else out
+
+    return write_and_diagnose
+
+
+TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting"
+CASES = {
+    "behind": ([rank(ALL_REDUCE, 9), rank(LOAD, 8), rank(ALL_REDUCE, 9)], ("behind", [1])),
+    "behind, of two": ([rank(LOAD, 8), rank(BACKWARD, 9)], ("behind", [0])),
+    "two behind, each its own way": (
+        [rank(LOAD, 8), rank(EVALUATE, 8), rank(ALL_REDUCE, 9)],
+        ("behind", [0, 1]),
+    ),
+    "one too many": ([rank(EVALUATE, 8), rank(ALL_REDUCE, 9), rank(EVALUATE, 8)], ("ahead", [1])),
+    "mismatched calls": ([rank(BARRIER, 9), *[rank(ALL_REDUCE, 9)] * 2], ("apart", [0])),
+    "mismatched calls, of two": ([rank(BARRIER, 9), rank(ALL_REDUCE, 9)], None),
+    "a peer that only waits in another group": (
+        [
+            nccl(EVALUATE, {"tensor0": 50, "data0": 7}),
+            nccl(EVALUATE, {"tensor0": 50, "data1": 7}),
+            nccl(EVALUATE, {"tensor1": 45, "data0": 6}),
+            nccl(LOAD, {"tensor1": 44, "data1": 6}),
+        ],
+        ("behind", [3]),
+    ),
+    "blocked at any line by a device": ([nccl(LOAD, 9), *[nccl(BARRIER, 9)] * 2], None),
+    "blocked in backward by a device": ([nccl(BACKWARD, 9), *[nccl(BARRIER, 9)] * 2], None),
+    "a pipeline's middle stage": (
+        [rank(SEND, 51), rank(LOAD, 100), rank(RECV, 51)],
+        ("apart", [1]),
+    ),
+    "a pipeline's stage, before a collective": (
+        [rank(ALL_REDUCE, 51), rank(LOAD, 100), rank(ALL_REDUCE, 51)],
+        ("apart", [1]),
+    ),
+    "a quiet pipeline": ([rank(LOAD, 50), rank(EVALUATE, 100), rank(LOAD, 50)], None),
+    "a slow pipeline": ([rank(LOAD, 50), rank(BACKWARD, 100), rank(LOAD, 50)], None),
+    "a pipeline's deadlock": ([rank(SEND, 3), rank(RECV, 4), rank(RECV, 3)], None),
+    "a stuck stage and one that is done": ([rank(EVALUATE, 3), rank(LOAD, 4), rank(RECV, 3)], None),
+    "quiet, and nobody waits": ([rank(EVALUATE, 9), rank(LOAD, 9), rank(LOAD, 9)], None),
+    "stacks alone": ([rank(EVALUATE), rank(LOAD), rank(EVALUATE)], ("apart", [1])),
+    "never joins the group": (
+        [rank(LOAD), *[rank(c10d("init_process_group"))] * 2],
+        ("apart", [0]),
+    ),
+    "compiling": ([rank(COMPILING, 8), *[rank(ALL_REDUCE, 9)] * 2], None),
+    "checkpointing": ([rank(SAVING, 8), *[rank(BARRIER, 9)] * 2], None),
+    "checkpointing, by its name": ([rank(at("save_checkpoint", 3), 8), rank(BARRIER, 9)], None),
+    "checkpointing for too long": (
+        [rank(SAVING, 8, quiet=400), rank(BARRIER, 9, quiet=400)],
+        ("behind", [0]),
+    ),
+    "a data set is no checkpoint": ([rank(DATA_SET_LOADS, 8), rank(BARRIER, 9)], ("behind", [0])),
+    "a pause that has ended before": ([rank(EVALUATE, 8, usual=15), rank(BARRIER, 9)], None),
+    "it had moved on": ([rank(LOAD, 8, end=EVALUATE), *[rank(BARRIER, 9)] * 2], None),
+    "frozen since an old beat": (
+        [rank(c10d("init_process_group"), end=LOAD, beat_time=80), *[rank(BARRIER, 9)] * 2],
+        ("apart", [0]),
+    ),
+    "the first to time out is not the cause": (
+        [rank(ALL_REDUCE, 9, failure=TIMED_OUT), rank(ALL_REDUCE, 9), rank(LOAD, 8)],
+        ("behind", [2]),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_who_is_named(report, case):
+    ranks, expected = CASES[case]
+    first = report(*ranks)["findings"][0]
+    assert (first["kind"], first["ranks"]) == (expected or ("terminated", [*range(len(ranks))]))
+
+
+def test_the_words(report):
+    ranks = [rank(LOAD, 411, quiet=16) if n == 5 else rank(ALL_REDUCE, 412) for n in range(8)]
+    lines = report(*ranks, options=()).splitlines()
+    assert lines[0] == (
+        "Rank 5 is behind: it has started 411 collectives, against 412 on ranks 0-4,6-7."
+    )
+    assert lines[2:4] == [
+        "Rank 5 was in load_batch (train.py:88) for 14s.",
+        "Ranks 0-4,6-7 waited in all_reduce (train.py:120).",
+    ]
+
+
+def test_each_distinct_stack_is_given_once(report):
+    found = report(rank(LOAD, 8), *[rank(ALL_REDUCE, 9)] * 20)
+    assert [stack[0]["function"] for stack in found["stacks"]] == ["load_batch", "all_reduce"]
+    assert [each["threads"][0]["stack"] for each in found["ranks"]] == [0, *[1] * 20]
+
+
+def test_a_stack_cannot_drive_the_terminal(report):
+    out = report(rank(at("\x1b[2J", 1), 8), rank(ALL_REDUCE, 9), options=())
+    assert "\x1b" not in out and r"\x1b[2J" in out
+
+
+@pytest.mark.parametrize(
+    "junk",
+    [
+        {"threads": [{"name": "", "frames": [], "held": []}]},
+        {"threads": [{"name": "", "frames": [["a.py", 1e999, "f"]], "held": [1]}]},
+        {"threads": [{"name": "", "frames": LOAD, "held": ["x"]}]},
+        {"threads": 3},
+        {"collectives": [[None]]},
+    ],
+)
+def test_a_beat_that_makes_no_sense_is_passed_over(report, junk):
+    seen, *rest = rank(LOAD, 9)
+    found = report(({**seen, **junk}, *rest), rank(LOAD, 9))
+    assert [each["kind"] for each in found["findings"]] == ["terminated"]
+
+
+def test_a_ring_from_a_world_beyond_the_limit_is_refused(report):
+    [refusal] = report(rank(LOAD, world_size=999_999_999))["unreadable"]
+    assert "999999999, and a job may have at most 1,000,000 ranks" in refusal["reason"]

@@ -1,0 +1,110 @@
+"""Plant each fault in three ranks under torchrun, and see whom `diagnose` names, with no options.
+
+Run `nox -s drill`, or `nox -s drill -- sleep gil` for some cases. It fails if a name is wrong.
+"""
+
+import itertools
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from ranks.rank_jobs import TIMEOUT, started, torchrun, wait_until
+
+RANKS = 3
+HANGS = ("sleep", "busy", "gil", "skip", "extra", "worker", "sigstop")
+DEATHS = ("sigkill", "segfault", "exception", "exit")
+HEALTHY = ("rank 0 logs", "pipeline", "silence", "checkpoint")
+RIGHT, NOT_NAMED, WRONG = VERDICTS = "named right", "not named", "named wrong"
+_RUN = ("-m", "compile_safe_log", "run", "--log-dir=logs", "--flight-recorder=on")
+_GIVE_UP_SECONDS = 40
+
+
+class Outcome(NamedTuple):
+    verdict: str  # the worst of all diagnoses, from the fault until after the job's end
+    seconds: float | None  # from the fault to the first finding in a running job
+    first: dict  # the first report with a finding, or else the last
+    last: dict
+
+
+def diagnose(folder, *options):
+    words = ("-m", "compile_safe_log", "diagnose", "logs", "--json", *options)
+    with started(folder, *words) as process:
+        out, err = process.communicate(timeout=TIMEOUT)
+    assert out, err
+    return json.loads(out)
+
+
+def judge(report, culprit):
+    if not report["findings"]:
+        return RIGHT if culprit is None else NOT_NAMED
+    named = report["findings"][0]["ranks"]
+    if culprit is None or (named != [culprit] and len(named) < RANKS):
+        return WRONG
+    return RIGHT if named == [culprit] else NOT_NAMED
+
+
+def run(folder, case, rank, style, *options):
+    culprit, reports, seconds = None if case in HEALTHY else rank, [], None
+    words = torchrun(RANKS, *_RUN, Path(__file__).with_name("train.py"), case, rank, style)
+    with started(folder, *words, GLOO_SOCKET_IFNAME="lo") as job:
+        sign, count = ("started.*", RANKS) if culprit is None else ("struck", 1)
+        wait_until(lambda: len(list(folder.glob(sign))) == count or job.poll() is not None)
+        assert len(list(folder.glob(sign))) == count, job.communicate()[1]
+        struck = time.monotonic()
+        while job.poll() is None and (
+            culprit is None or time.monotonic() - struck < _GIVE_UP_SECONDS
+        ):
+            report = diagnose(folder, *options)
+            if report["findings"]:
+                reports, seconds = [report], time.monotonic() - struck
+                break
+            time.sleep(0.5)
+        if case in HANGS:
+            job.terminate()
+        if case == "sigstop":  # as torchrun would, half a minute later
+            wait_until(lambda: any(each["sigterm_stack"] for each in diagnose(folder)["ranks"]))
+            os.kill(int((folder / "struck").read_text()), signal.SIGKILL)
+        job.communicate(timeout=TIMEOUT)
+        assert culprit is not None or job.returncode == 0
+    reports.append(diagnose(folder))
+    verdict = max((judge(report, culprit) for report in reports), key=VERDICTS.index)
+    return Outcome(verdict, seconds, reports[0], reports[-1])
+
+
+def _run_and_show(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        outcome = run(Path(folder), *arguments)
+    when = "" if outcome.seconds is None else f" after {outcome.seconds:.1f} s"
+    lines = [f"{arguments}: {outcome.verdict}{when}", outcome.first["summary"]]
+    lines += [place["message"] for place in outcome.first["places"]]
+    print("\n    ".join([*lines, f"at the end: {outcome.last['summary']}"]), flush=True)
+    return outcome
+
+
+def main(cases):
+    runs = [
+        (case, rank, style)
+        for case, rank, style in itertools.product(cases, (0, 1), ("plain", "ddp"))
+        if case not in HEALTHY or (rank == 0 and (case, style) != ("pipeline", "ddp"))
+    ]
+    with ThreadPoolExecutor(2) as pool:  # a hung job takes no CPU
+        outcomes = dict(zip(runs, pool.map(_run_and_show, runs), strict=True))
+    print(f"\n| Case | {' | '.join(map(str.capitalize, VERDICTS))} | Slowest |\n{'|---' * 5}|")
+    for case in cases:
+        own = [outcome for key, outcome in outcomes.items() if key[0] == case]
+        counts = Counter(outcome.verdict for outcome in own)
+        slowest = max(outcome.seconds or 0 for outcome in own)
+        cells = [case, *(str(counts[verdict]) for verdict in VERDICTS)]
+        print(f"| {' | '.join(cells)} | {f'{slowest:.1f} s' if slowest else ''} |")
+    return any(outcome.verdict == WRONG for outcome in outcomes.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or [*HANGS, *DEATHS, *HEALTHY]))

@@ -1,0 +1,102 @@
+"""What needs PyTorch itself. One process imports it, and forks for each case."""
+
+import json
+
+from ranks.rank_jobs import command, free_port, python, script, started, wait_until
+
+JOB = """
+    import threading, torch, torch._dynamo, torch.distributed as dist
+
+    def stay():
+        Path(f"ready.{os.getpid()}").touch()
+        time.sleep(600)
+
+    @torch.library.custom_op("job::slow", mutates_args=())
+    def slow(x: torch.Tensor) -> torch.Tensor:
+        stay()
+
+    slow.register_fake(torch.empty_like)
+
+    def step(x):
+        log.info("still to come")
+        return slow(x + 1)
+
+    class SlowToSave:
+        def __reduce__(self):
+            stay()
+
+    def wait_with_a_heartbeat(rank):
+        address = f"tcp://127.0.0.1:{sys.argv[1]}"
+        dist.init_process_group("gloo", address, rank=rank, world_size=2)
+        def beat():
+            while True:
+                log.info("alive")
+                time.sleep(0.1)
+        threading.Thread(target=beat, daemon=True).start()
+        if rank == 0:
+            stay()
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        Path("ready.waiting").touch()
+        work.wait()
+
+    children = []
+    for folder, rank, size, work in [
+        ("graph", 0, 1, lambda: torch.compile(step, backend="aot_eager")(torch.ones(1))),
+        ("compiling", 0, 1, lambda: torch.compile(step, backend=lambda *_: stay())(torch.ones(1))),
+        ("saving", 0, 1, lambda: torch.save(SlowToSave(), "model.pt")),
+        ("heartbeat", 0, 2, lambda: wait_with_a_heartbeat(0)),
+        ("heartbeat", 1, 2, lambda: wait_with_a_heartbeat(1)),
+    ]:
+        children.append(os.fork())
+        if not children[-1]:
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+            options = {"run_id": "a", "flight_recorder": 20, "console_ranks": "none"}
+            compile_safe_log.setup_logging(folder, **options)
+            work()
+    signal.signal(signal.SIGTERM, lambda *_: [os.kill(child, 9) for child in children])
+    for child in children:
+        os.wait()
+"""
+
+
+def test_graphs_compilers_checkpoints_and_heartbeats(tmp_path, capsys):
+    def report_once(folder, condition):
+        def look():
+            words = ("diagnose", tmp_path / folder, "--json", "--stalled-after=1")
+            report = json.loads(command(capsys, *words)[1])
+            return report if report["places"] and condition(report) else None
+
+        return wait_until(look)
+
+    def is_in_stay(report):
+        return "in stay (job.py:" in report["places"][0]["message"]
+
+    with started(tmp_path, script(tmp_path, JOB), free_port()):
+        wait_until(lambda: len(list(tmp_path.glob("ready.*"))) == 5)
+        graph = report_once("graph", is_in_stay)["places"][0]["message"]
+        assert graph.endswith("compiled graph of step (job.py), whose records are still to come")
+        compiling = report_once("compiling", is_in_stay)
+        assert compiling["summary"] == "no fault found: rank 0 is compiling"
+        saving = report_once("saving", is_in_stay)
+        assert saving["summary"] == "no fault found: rank 0 is saving or loading a checkpoint"
+        hung = report_once("heartbeat", lambda report: report["findings"])
+    assert hung["summary"] == "rank 0 is not communicating, and rank 1 must wait"
+    assert [each["collectives"] for each in hung["ranks"]] == [{"0@0": 0}, {"0@0": 1}]
+    assert hung["places"][1]["message"].startswith("rank 1 waits in wait() (job.py:")
+
+
+def test_a_data_loader_worker_that_logs_still_ends_quietly_on_its_parents_sigterm(tmp_path):
+    body = """
+        import torch
+        compile_safe_log.setup_logging("logs", flight_recorder=5)
+        def collate(items):
+            log.info("in the worker")
+            return items
+        batches = iter(torch.utils.data.DataLoader([1, 2], num_workers=1, collate_fn=collate))
+        next(batches)
+        [worker] = batches._workers
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == 0
+    """
+    assert "killed by signal" not in python(tmp_path, script(tmp_path, body)).stderr
