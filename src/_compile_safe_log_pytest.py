@@ -122,7 +122,9 @@ class _Session:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         config = self._config
-        if hasattr(config, "workerinput") or not (self._results or config.getoption(_UPDATE)):
+        is_asked = config.getoption(_UPDATE) or config.getoption("graph_breaks_baseline")
+        is_idle = hasattr(config, "workerinput") or config.getoption("collectonly")
+        if is_idle or not (self._results or is_asked):
             return
         is_selection = config.getoption("file_or_dir") or any(
             config.getoption(name, None) for name in _SELECTING

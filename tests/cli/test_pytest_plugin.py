@@ -139,6 +139,13 @@ def test_a_baseline_serves_the_whole_suite(tmp_path):
     assert "test_model.py gone fallback" in rows(result.stdout)
 
 
+def test_a_baseline_that_no_test_uses_does_not_pass(tmp_path):
+    write(tmp_path / "test_other.py", "def test_unmarked(): pass")
+    result = run_pytest(tmp_path, "--graph-breaks-baseline=breaks.json")
+    assert result.returncode == 1
+    assert "no test marked graph_breaks ran" in result.stdout
+
+
 def test_a_suite_gate_refuses_what_is_new_and_keeps_its_file(tmp_path):
     item = GraphBreak(filename="model.py", lineno=5, function="f", source="g()", reason="why")
     report = GraphBreakReport(2, [item])

@@ -105,7 +105,7 @@ def test_grandchildren_count_with_the_package_only_on_the_path(bare_python, tmp_
     write(tmp_path / "own/sitecustomize.py", "print('their own')")
     middle = """
         import subprocess, sys
-        assert not [entry for entry in sys.path if "compile_safe_log" in entry]
+        assert not [entry for entry in sys.path if entry.endswith("python_path")]
         variables = {"PYTHONPATH": "../own"}
         subprocess.run([sys.executable, "train.py"], cwd="jobs", env=variables, check=True)
         """

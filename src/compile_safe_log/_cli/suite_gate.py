@@ -75,6 +75,8 @@ class SuiteGate:
         if self.is_updating and (has_failed or not reports):
             cause = "the tests did not pass" if has_failed else "no test that ran has a baseline"
             return [*lines, f"No baseline was written, because {cause}."], False
+        if not results and not has_failed:
+            return ["The baseline does not pass, because no test marked graph_breaks ran."], False
         try:
             for baseline, of_tests in reports.items():
                 lines += self._settle(baseline, Job(of_tests), is_whole and not has_failed)
