@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import multiprocessing
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from compile_safe_log._ranks.identity import lifetime, placement
+from compile_safe_log._ranks.capture.streams import Capture
+from compile_safe_log._ranks.identity import children, lifetime, placement
 from compile_safe_log._ranks.writing.file_handler import RankFileHandler
 from compile_safe_log._ranks.writing.filters import RankFilter
 from compile_safe_log._ranks.writing.formatter import RankFormatter
@@ -27,6 +32,7 @@ class _Setup:
 
 
 _router = Router()
+_capture = Capture(_router)
 _current: _Setup | None = None
 
 
@@ -42,11 +48,15 @@ def setup_logging(
     max_bytes: int | str | None = None,
     backup_count: int | None = None,
     flight_recorder: int | bool | None = None,
+    capture_output: bool | None = None,
+    all_ranks_level: int | str | None = None,
+    all_ranks_loggers: str | Iterable[str] | None = None,
 ) -> None:
     """Log to the console from some ranks, and to a file per process in `log_dir`.
 
     An argument left as `None` comes from its `COMPILE_SAFE_LOG_*` variable, or else its default.
     Another call replaces this one. A call that raises `ValueError` leaves logging as it was.
+    Children started by `multiprocessing` inherit the set-up.
 
     Args:
         log_dir: The folder for the files. Without one there is only the console.
@@ -62,8 +72,11 @@ def setup_logging(
         backup_count: How many full files each process keeps. Default: all.
         flight_recorder: How many of each rank's last records to keep for `diagnose`; True for
             2,000. Default: off.
+        capture_output: Treat stdout, stderr and warnings, from Python and from C, as records: they
+            reach the files, and the console of `console_ranks` only. Default: off.
+        all_ranks_level: Show this level and above on the console from every rank.
+        all_ranks_loggers: Show these loggers, and their children, from every rank.
     """
-    global _current
     settings = ranks.resolve(
         log_dir=log_dir,
         level=level,
@@ -75,7 +88,16 @@ def setup_logging(
         max_bytes=max_bytes,
         backup_count=backup_count,
         flight_recorder=flight_recorder,
+        capture_output=capture_output,
+        all_ranks_level=all_ranks_level,
+        all_ranks_loggers=all_ranks_loggers,
     )
+    _apply(settings)
+    _warn_of_absent_ranks(settings)
+
+
+def _apply(settings: LoggingSettings) -> None:
+    global _current
     old = _current
     new = _Setup(
         settings,
@@ -92,16 +114,51 @@ def setup_logging(
         raise
     json_is_for_files = settings.format == "json" and settings.log_dir is not None
     _router.console.setFormatter(RankFormatter("text" if json_is_for_files else settings.format))
+    if not settings.capture_output:
+        _capture.stop()
     _router.gate = RankFilter(
-        settings.console_ranks, errors_from_all_ranks=settings.errors_from_all_ranks
+        settings.console_ranks,
+        errors_from_all_ranks=settings.errors_from_all_ranks,
+        all_ranks_level=settings.all_ranks_level,
+        all_ranks_loggers=settings.all_ranks_loggers,
     )
     _router.sinks = tuple(sink for sink in (new.recorder, new.files) if sink is not None)
+    if new.files and new.recorder:
+        new.files._on_restore = new.recorder._restore
     _router.install()
     logging.root.setLevel(settings.level)
     _current = new
+    if settings.capture_output:
+        _capture.start(new.files, new.recorder)
+    children.send(__name__, lambda: functools.partial(_inherit, settings, logging.root.level))
     if old:
         _close_unused(old, new)
-    _warn_of_absent_ranks(settings)
+
+
+def _inherit(settings: LoggingSettings, level: int) -> None:
+    try:
+        _apply(settings._replace(level=level))
+    except (OSError, ValueError) as error:
+        warn(f"process {os.getpid()} goes on without its parent's logging: {error}")
+    else:
+        keep_basic_config_working(inherited_level=level)
+
+
+def keep_basic_config_working(inherited_level: int | None = None) -> None:
+    """A root handler makes `basicConfig` do nothing, and the program has not asked for ours."""
+    original = logging.basicConfig
+
+    @functools.wraps(original)
+    def basic_config(**keywords: Any) -> None:
+        logging.root.removeHandler(_router.console)  # it still gets the records that need it
+        original(**keywords)
+        if ranks.read_variable("level") is not None:
+            logging.root.setLevel(ranks.resolve_one("level"))
+        elif inherited_level is not None and multiprocessing.parent_process() is None:
+            # The child is importing the main module, whose call the parent's level came after.
+            logging.root.setLevel(inherited_level)
+
+    logging.basicConfig = basic_config
 
 
 def teardown_logging() -> None:
@@ -110,6 +167,8 @@ def teardown_logging() -> None:
     old, _current = _current, None
     if old is None:
         return
+    children.stop_sending(__name__)
+    _capture.stop()
     _router.uninstall()
     _router.sinks = ()
     logging.root.setLevel(old.earlier_level)
@@ -118,6 +177,10 @@ def teardown_logging() -> None:
         os.environ.pop(ranks.INHERITED_LAUNCH, None)
     else:
         os.environ[ranks.INHERITED_LAUNCH] = old.earlier_launch
+
+
+def is_set_up() -> bool:
+    return _current is not None
 
 
 def get_flight_recorder() -> FlightRecorder | None:

@@ -3,21 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 
 # Control codes other than tab, Unicode's own line ends, the marks that reverse the text after
 # them, and lone surrogates, which no encoding can write.
 UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class _Speaker(threading.local):
+    is_package = False
+
+
+speaker = _Speaker()
+
+
+@contextlib.contextmanager
+def own_words() -> Iterator[None]:
+    """What the package itself prints is not the program's output, and any rank may show it."""
+    before, speaker.is_package = speaker.is_package, True
+    try:
+        yield
+    finally:
+        speaker.is_package = before
+
+
+@functools.cache
+def _spellings() -> dict[int, str]:
+    every = "".join(map(chr, range(0xE000)))
+    return {ord(each): ascii(each)[1:-1] for each in UNSAFE.findall(every)}
+
+
 def printable(text: str) -> str:
     r"""Return `text` as one line, with each control code spelt out: `\n`, `\x1b`."""
     if text.isprintable():
         return text
-    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.translate(_spellings()) if UNSAFE.search(text) else text
 
 
 def warn(message: str) -> None:
@@ -25,13 +50,14 @@ def warn(message: str) -> None:
 
     Not through `logging`, which is what failed, nor `warnings`, whose filters can raise.
     """
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is gone or closed
+    # Stderr may be gone, closed, or in the middle of a write that a signal has interrupted.
+    with own_words(), contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
         sys.stderr.write(f"compile-safe-log: {printable(message)}\n")
         sys.stderr.flush()
 
 
-def print_lines(lines: Iterable[str]) -> None:
-    """Write to stdout in whatever encoding it has, and stop quietly when `head` has had enough."""
+def print_lines(lines: Iterable[str]) -> bool:
+    """Write to stdout in whatever encoding it has. False once `head` has had enough."""
     out = sys.stdout
     encoding = out.encoding or "utf-8"
     try:
@@ -43,3 +69,5 @@ def print_lines(lines: Iterable[str]) -> None:
     except BrokenPipeError:
         # Python flushes stdout once more at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+        return False
+    return True

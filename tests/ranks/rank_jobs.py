@@ -126,15 +126,21 @@ def wait_until(condition):
     return result
 
 
-def logged(folder):
-    """{rank: messages} from the JSON files directly in `folder`, not using the package's reader."""
-    messages = {}
+def records(folder):
+    """{rank: records} from the JSON files directly in `folder`, not using the package's reader."""
+    found = {}
     for path in sorted(Path(folder).glob("*.log"), key=lambda path: FileName.parse(path.name).part):
-        records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
-        messages.setdefault(FileName.parse(path.name).rank, []).extend(
-            record["message"] for record in records if record["logger"] == "job"
-        )
-    return messages
+        lines = path.read_text(encoding="utf-8").splitlines()
+        found.setdefault(FileName.parse(path.name).rank, []).extend(map(json.loads, lines))
+    return found
+
+
+def logged(folder):
+    """{rank: messages} of the logger "job"."""
+    return {
+        rank: [each["message"] for each in found if each["logger"] == "job"]
+        for rank, found in records(folder).items()
+    }
 
 
 def folders_in(folder):

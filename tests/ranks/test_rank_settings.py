@@ -1,5 +1,7 @@
+import itertools
 import logging
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -36,6 +38,7 @@ def listed(value):
         ("local:0,3", [0, 3, 8]),
         ([0, "3", -1], [0, 3, 15]),
         (range(2), [0, 1]),
+        (range(10**8), EVERYONE),
         ("", EVERYONE),
         ("All", EVERYONE),
         ([], EVERYONE),
@@ -63,6 +66,23 @@ def test_rank_lists_as_people_type_them(value, expected):
 def test_a_bad_rank_list_is_refused_with_its_cause(value, cause):
     with pytest.raises(SettingError, match=cause):
         ranks.parse_ranks("console_ranks", value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [range(10**11), range(0, 10**11, 2), itertools.count(), "1," * 10**6, [0] * 100_001],
+    ids=["range", "steps", "endless", "text", "list"],
+)
+def test_a_rank_list_past_the_limit_gets_a_short_refusal(value):
+    with pytest.raises(SettingError, match=r"100,000 items|nine digits") as refusal:
+        ranks.parse_ranks("console_ranks", value)
+    assert len(str(refusal.value)) < 300
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", Path("gs://bucket/logs"), " HDFS://a/b"])
+def test_a_url_is_no_folder(url):
+    with pytest.raises(SettingError, match=r"log_dir=.* is a URL"):
+        ranks.resolve(log_dir=url)
 
 
 @given(st.sampled_from(sorted(ranks.OPTIONS)), st.text() | st.text("0123456789-,:.eklocm "))
@@ -101,6 +121,9 @@ def test_a_later_node_of_lightning_is_not_taken_for_rank_0():
         ("flight_recorder", "off", 0),
         ("errors_from_all_ranks", "No", False),
         ("errors_from_all_ranks", "", True),
+        ("capture_output", "Yes", True),
+        ("all_ranks_level", "none", None),
+        ("all_ranks_loggers", "['a.b', 'C']", ("a.b", "C")),
         ("log_dir", "~/logs", os.path.expanduser("~/logs")),
     ],
 )

@@ -60,6 +60,28 @@ def test_which_records_reach_the_console(capsys, rank, options, shown):
     assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == shown
 
 
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ({}, ["marked", "failure"]),
+        ({"all_ranks_level": "warn"}, ["marked", "warning", "failure"]),
+        ({"all_ranks_level": "CRITICAL"}, ["marked", "failure"]),
+        ({"all_ranks_level": "CRITICAL", "errors_from_all_ranks": False}, ["marked"]),
+        ({"all_ranks_loggers": "x, data.*"}, ["child", "marked", "failure"]),
+        ({"all_ranks_loggers": [logging.getLogger("data.io")]}, ["child", "marked", "failure"]),
+    ],
+)
+def test_what_every_rank_may_say(capsys, options, shown):
+    become(1, 2)
+    setup_logging(**options)
+    logging.getLogger("data.io").info("child")
+    logging.getLogger("database").info("namesake")
+    log.info("marked", extra={"all_ranks": True})
+    log.warning("warning", extra={"all_ranks": False})
+    log.error("failure")
+    assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == shown
+
+
 def test_a_rank_that_is_not_listed_writes_no_file(tmp_path):
     become(1, 2)
     setup_logging(tmp_path, file_ranks=[0], run_id="a")
@@ -89,6 +111,7 @@ def test_teardown_undoes_everything(tmp_path, library):
     def state():
         return (
             *(list(logging.root.handlers), logging.root.level, logging.Logger.callHandlers),
+            *(logging.Logger.filter, logging.Handler.handle),
             *(list(logger.handlers[0].filters), sys.excepthook, dict(os.environ)),
         )
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import logging
 import os
 from typing import Any
 
 from compile_safe_log._settings import ranks
 
-_FLAGS = {
+_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "log_dir": ("--log-dir", "DIR", "write a log file per process into this folder"),
     "level": ("--log-level", "LEVEL", "the root logger's level (default: INFO)"),
     "console_ranks": ("--console-ranks", "RANKS", "ranks that log to the console (default: 0)"),
@@ -25,7 +23,11 @@ _FLAGS = {
     "max_bytes": ("--log-max-bytes", "SIZE", "start a new file at this size, such as 100MB"),
     "backup_count": ("--log-backup-count", "N", "full files to keep per process (default: all)"),
     "flight_recorder": ("--flight-recorder", "N", "keep each rank's last N records for diagnose"),
+    "capture_output": ("--capture-output", None, "send stdout, stderr and warnings to the files"),
+    "all_ranks_level": ("--all-ranks-level", "LEVEL", "show this level and above from every rank"),
+    "all_ranks_loggers": ("--all-ranks-loggers", "NAMES", "show these loggers from every rank"),
 }
+_SWITCH = {"action": "store_const", "const": "on"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "rank-aware logging", "Any of these, or its variable, calls setup_logging() first."
     )
     for name, (flag, metavar, description) in _FLAGS.items():
-        group.add_argument(flag, dest=f"logging_{name}", metavar=metavar, help=description)
+        form: dict[str, Any] = {"metavar": metavar} if metavar else _SWITCH
+        group.add_argument(flag, dest=f"logging_{name}", help=description, **form)
 
 
 def apply(args: argparse.Namespace) -> None:
@@ -45,30 +48,19 @@ def apply(args: argparse.Namespace) -> None:
             os.environ[ranks.OPTIONS[name].variable] = text
     if (log_dir := ranks.resolve_one("log_dir")) is not None:
         os.environ[ranks.OPTIONS["log_dir"].variable] = log_dir  # absolute by now
-    apply_in_child()
+    _set_up(even_if_inherited=True)
 
 
 def apply_in_child() -> None:
-    """Set logging up as `apply` did in the parent process."""
+    """Set logging up as `apply` did in the parent process, unless that has been inherited."""
+    _set_up(even_if_inherited=False)
+
+
+def _set_up(*, even_if_inherited: bool) -> None:
     if all(ranks.read_variable(name) is None for name in ranks.OPTIONS):
         return
-    from compile_safe_log._setup import setup_logging
+    from compile_safe_log import _setup  # which a program without these settings need not load
 
-    before = set(logging.root.handlers)
-    setup_logging()
-    _keep_basic_config_working(set(logging.root.handlers) - before)
-
-
-def _keep_basic_config_working(ours: set[logging.Handler]) -> None:
-    """A root handler makes `basicConfig` do nothing, and the script does not know about ours."""
-    original = logging.basicConfig
-
-    @functools.wraps(original)
-    def basic_config(**keywords: Any) -> None:
-        for handler in ours:
-            logging.root.removeHandler(handler)  # it still gets the records that need it
-        original(**keywords)
-        if ranks.read_variable("level") is not None:
-            logging.root.setLevel(ranks.resolve_one("level"))
-
-    logging.basicConfig = basic_config
+    if even_if_inherited or not _setup.is_set_up():
+        _setup.setup_logging()
+        _setup.keep_basic_config_working()

@@ -24,7 +24,7 @@ from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
 from compile_safe_log._breaks.job_reports import is_only_a_launcher
 from compile_safe_log._breaks.places import project_root
-from compile_safe_log._cli import logging_flags, subprocesses
+from compile_safe_log._cli import subprocesses
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import read_folder, tagged, write_report
 from compile_safe_log._dynamo.counting.events import CounterError
@@ -186,7 +186,6 @@ def join(spool: Path) -> None:
 
 
 def _start_in_child(plan: Plan) -> None:
-    logging_flags.apply_in_child()
     Tracker(plan).start()
 
 

@@ -12,6 +12,7 @@ from compile_safe_log._terminal import printable
 VERSION = 1
 HEADER = "# compile-safe-log text"
 CONTINUATION = "  | "
+MAX_LINE = 16_000_000  # characters; `logs` reads no further in a file with a longer one
 
 LEVEL_NUMBERS = {
     "DEBUG": logging.DEBUG,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import operator
 import os
@@ -9,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from typing import NamedTuple
 from zlib import crc32
 
@@ -101,10 +104,12 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._stays_open = False
         self._start_afresh()
         try:
-            self._attach()
+            if not placement.is_starting_worker():
+                self._attach()
         except OSError as error:
             raise unusable(directory, error) from error
         super().__init__()
+        lifetime.listen(self)
 
     def _start_afresh(self) -> None:
         self._ring: RingWriter | None = None
@@ -114,6 +119,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._failures: dict[str, object] = {"failure": None}
         self._main_thread = threading.main_thread().ident
         self._broken = False
+        self._missed_at: tuple[int, int] | None = None  # the progress when the file was found gone
         self._traced_spans: dict[int, list[TraceId]] = {}  # by thread, innermost last
         self._identity = {
             "host": _cut(socket.gethostname(), 100),
@@ -247,7 +253,41 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         lifetime.listen(self)
         if self._watch is None and self._state == "running" and os.name == "posix":
             lineage.join(id(self))
-            self._watch = Watch(self._ring.file.path, self._capacity, self._ring.progress)
+            check = functools.partial(_check_file, weakref.ref(self))
+            self._watch = Watch(self._ring.file.path, self._capacity, self._ring.progress, check)
+
+    def _path(self) -> str | None:
+        """Of the ring, which is made now if need be. Like `_restore`, it waits for no lock."""
+        if self.lock is not None and self.lock.acquire(blocking=False):
+            try:
+                self._usable_ring()
+            finally:
+                self.lock.release()
+        return None if self._ring is None else self._ring.file.path
+
+    def _restore(self, *, only_if_wanted: bool = False) -> None:
+        """Write the ring again if the program has cleared its folder.
+
+        It is wanted if the folder has been made again, or recording has gone on without it.
+        """
+        if self.lock is None or not self.lock.acquire(blocking=False):
+            return
+        try:
+            ring = self._ring
+            if ring is None or self._placement is None or ring.file.exists():
+                return
+            before, self._missed_at = self._missed_at, ring.progress()
+            is_idle = before in (None, self._missed_at)
+            if only_if_wanted and is_idle and not self._folder.is_made_anew():
+                return
+            with contextlib.suppress(OSError):
+                ring.write_again()
+                watch, self._watch, self._missed_at = self._watch, None, None
+                if watch is not None:
+                    watch.stop()
+                self._attach()
+        finally:
+            self.lock.release()
 
     def _status(self) -> dict[str, object]:
         return {
@@ -264,6 +304,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         with self.lock:
             if self._placement is None or self._state != "running":
                 return
+            self._restore(only_if_wanted=failure is None)
             _tracker.refresh()
             ring = self._usable_ring()
             watch, self._watch = self._watch, None
@@ -320,6 +361,11 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
 
     def on_exit(self) -> None:
         self._end("exited")
+
+
+def _check_file(reference: weakref.ref[FlightRecorder]) -> None:
+    if (recorder := reference()) is not None and hasattr(recorder, "lock"):
+        recorder._restore(only_if_wanted=True)
 
 
 def _cut(text: str, most_bytes: int) -> str:

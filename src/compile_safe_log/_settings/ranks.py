@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from compile_safe_log._settings.values import (
@@ -22,12 +26,26 @@ RanksLike = str | int | Iterable[int | str]
 
 DEFAULT_CAPACITY = 2000
 MAX_CAPACITY = 1_000_000
+MAX_RANK_ITEMS = 100_000  # in a list; a range is one item
 
 # Set by the package for its own child processes, not by users.
 INHERITED_LAUNCH = "_COMPILE_SAFE_LOG_LAUNCH"
+INHERITED_RELAY = "_COMPILE_SAFE_LOG_RELAY"
 
 _RANKS_HELP = 'Use ranks such as "0", "0,3,8-15", "-1" (the last), "local:0", "all" or "none".'
 _RANK_ITEM = re.compile(r"(local:)?(?:(-[1-9][0-9]{0,8})|([0-9]{1,9})(?:-([0-9]{1,9}))?)")
+_URL = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)  # pathlib drops the second slash
+_MOMENT = re.compile(
+    r"(\d{4}-\d\d-\d\d)(?:[t ](\d\d?)((?::\d\d){1,2})(\.\d+)?)? ?(?:z|utc|([+-]\d\d(?::?\d\d)?))?",
+    re.ASCII,
+)
+_DURATIONS = {
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_UNITS_OF_TIME = {word: size for size, words in _DURATIONS.items() for word in words.split()}
 _LEVELS = {
     "ALL": logging.NOTSET,
     "ERR": logging.ERROR,
@@ -67,7 +85,9 @@ class RankList:
 def parse_ranks(name: str, value: RanksLike | RankList) -> RankList:
     if isinstance(value, RankList):
         return value
-    items = _rank_items(name, value)
+    items = list(itertools.islice(_rank_items(name, value), MAX_RANK_ITEMS + 1))
+    if len(items) > MAX_RANK_ITEMS:
+        raise _too_many_ranks(name, value)
     if not items or items in (["all"], ["*"]):
         return RankList("all", everyone=True)
     if items == ["none"]:
@@ -79,7 +99,7 @@ def parse_ranks(name: str, value: RanksLike | RankList) -> RankList:
         if item in ("all", "*", "none"):
             cause = f"{item!r} cannot be combined with other ranks"
         elif not found:
-            cause = f"{item!r} is neither a rank nor a range of ranks"
+            cause = f"{_brief(item)} is neither a rank nor a range of ranks, of up to nine digits"
         elif found[1] and found[2]:
             cause = f"a local rank cannot count from the end, as {item!r} does"
         elif found[4] and int(found[4]) < int(found[3]):
@@ -89,22 +109,43 @@ def parse_ranks(name: str, value: RanksLike | RankList) -> RankList:
             ranks = range(first, int(found[4] or first) + 1)
             (local_ranks if found[1] else global_ranks).append(ranks)
             continue
-        raise SettingError(f"{name}={value!r}: {cause}. {_RANKS_HELP}")
+        raise SettingError(f"{name}={_brief(value)}: {cause}. {_RANKS_HELP}")
     return RankList(",".join(items), False, tuple(global_ranks), tuple(local_ranks))
 
 
-def _rank_items(name: str, value: object) -> list[str]:
+def _rank_items(name: str, value: object) -> Iterator[str]:
     if isinstance(value, str):
+        if len(value) > 10 * MAX_RANK_ITEMS:
+            raise _too_many_ranks(name, value)
         text = re.sub(r"[\u2010-\u2015\u2212]|\.\.", "-", value.lower()).replace("\uff0c", ",")
-        text = re.sub(r"local[ _-]?(?:ranks?)?\s*[:=]?\s*", "local:", text)
+        text = re.sub(r"local[ _-]?(?:ranks?)?\s*[:=]?\s*", "local:", " ".join(text.split()))
         text = re.sub(r"\branks?\s*(?=[0-9])", "", text)
         text = re.sub(r"(?<=[0-9])\s*-\s+", "-", text)  # "8 - 15" is a range, "0 -1" two ranks
-        return [unquote(word) for item in split_list(text) for word in item.split()]
-    if (number := _as_integer(value)) is not None:
-        return [str(number)]
-    if isinstance(value, Iterable) and not isinstance(value, bytes | dict):
-        return [item for part in value for item in _rank_items(name, part)]
-    raise SettingError(f"{name}: {value!r} is not a whole number, text or a list. {_RANKS_HELP}")
+        yield from (unquote(word) for item in split_list(text) for word in item.split())
+    elif (number := _as_integer(value)) is not None:
+        yield str(number)
+    elif isinstance(value, range) and value.step == 1 and 0 <= value.start < value.stop - 1:
+        yield f"{value.start}-{value.stop - 1}"
+    elif isinstance(value, Iterable) and not isinstance(value, bytes | dict):
+        for part in value:
+            yield from _rank_items(name, part)
+    else:
+        raise SettingError(
+            f"{name}: {_brief(value)} is not a whole number, text or a list. {_RANKS_HELP}"
+        )
+
+
+def _too_many_ranks(name: str, value: object) -> SettingError:
+    return SettingError(
+        f"{name}={_brief(value)} is too long: the limit is {MAX_RANK_ITEMS:,} items. "
+        'Use ranges such as "0-4095", or "all".'
+    )
+
+
+def _brief(value: object) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 100
+    return shortener.repr(value)
 
 
 def _as_integer(value: Any) -> int | None:
@@ -129,9 +170,39 @@ def parse_level(name: str, value: int | str) -> int:
     return number
 
 
+def parse_optional_level(name: str, value: int | str) -> int | None:
+    return None if unquote(str(value)).lower() in ("", "none", "off") else parse_level(name, value)
+
+
+def parse_loggers(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    """Names of loggers. Each stands for its children too, so "train.*" is "train"."""
+    parts: list[object] = list(value) if isinstance(value, Iterable) else [value]
+    if isinstance(value, str):
+        parts = [*split_list(value)]
+    names = [part.name if isinstance(part, logging.Logger) else part for part in parts]
+    if not all(isinstance(each, str) for each in names):
+        raise SettingError(
+            f'{name}={_brief(value)} is not a list of loggers. Use names such as "train,data.io".'
+        )
+    return tuple(word.removesuffix(".*") for each in names for word in str(each).split())
+
+
+def _parse_on_or_off(name: str, value: object) -> bool:
+    return parse_switch(name, str(value))
+
+
+def refuse_url(name: str, path: str) -> None:
+    if url := _URL.match(unquote(path)):
+        raise SettingError(
+            f"{name}={path!r} is a URL, and logs are plain files. "
+            f"Name a local or mounted folder, and copy the files to or from {url[1]}:// yourself."
+        )
+
+
 def parse_directory(name: str, value: str | os.PathLike[str]) -> str:
     if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)).strip():
         raise SettingError(f"{name}={value!r} is not a path. Name the folder for the log files.")
+    refuse_url(name, path)
     # Absolute, because Hydra and others change directory later.
     return os.path.abspath(os.path.expanduser(path))
 
@@ -179,10 +250,28 @@ def parse_size(name: str, value: int | str) -> int:
 
 
 def parse_seconds(name: str, value: object) -> float:
-    seconds = _scaled(value, {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600})
+    seconds = _scaled(value, {"": 1, **_UNITS_OF_TIME})
     if seconds is None:
         raise SettingError(f'{name}={value!r} is not a duration. Use seconds, or "90s" or "5min".')
     return seconds
+
+
+def parse_moment(name: str, text: str, now: float) -> float:
+    """Seconds since 1970, from a time as the logs show it or from how long ago it was."""
+    word = unquote(text).lower().removesuffix("ago").strip()
+    amounts = [_scaled(part, _UNITS_OF_TIME) for part in re.split(r"(?<=[a-z])\s*(?=[0-9])", word)]
+    if None not in amounts:
+        return now - sum(filter(None, amounts))
+    if found := _MOMENT.fullmatch(word):
+        date, hours, rest, fraction, zone = found.groups("")
+        zone = f"{zone[:3]}:{zone[3:].lstrip(':') or '00'}" if zone else "+00:00"
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(f"{date}T{hours:0>2}{rest}{zone}")
+            return moment.timestamp() + float(fraction or 0)
+    raise SettingError(
+        f"{name}={text!r} is neither a time nor a duration. Use one such as 10min, 2h, "
+        "2026-03-01 or 2026-03-01T09:30, which is in UTC unless it ends in a zone such as +01:00."
+    )
 
 
 def _scaled(value: object, units: dict[str, int]) -> float | None:
@@ -222,6 +311,9 @@ class LoggingSettings(NamedTuple):
     max_bytes: int
     backup_count: int | None
     flight_recorder: int
+    capture_output: bool
+    all_ranks_level: int | None
+    all_ranks_loggers: tuple[str, ...]
 
 
 class Option(NamedTuple):
@@ -236,15 +328,16 @@ OPTIONS = {
     "console_ranks": Option("COMPILE_SAFE_LOG_CONSOLE_RANKS", parse_ranks, "0"),
     "file_ranks": Option("COMPILE_SAFE_LOG_FILE_RANKS", parse_ranks, "all"),
     "errors_from_all_ranks": Option(
-        "COMPILE_SAFE_LOG_ERRORS_FROM_ALL_RANKS",
-        lambda name, value: parse_switch(name, str(value)),
-        True,
+        "COMPILE_SAFE_LOG_ERRORS_FROM_ALL_RANKS", _parse_on_or_off, True
     ),
     "format": Option("COMPILE_SAFE_LOG_FORMAT", parse_format, "text"),
     "run_id": Option("COMPILE_SAFE_LOG_RUN_ID", parse_run_id, None),
     "max_bytes": Option("COMPILE_SAFE_LOG_MAX_BYTES", parse_size, 0),
     "backup_count": Option("COMPILE_SAFE_LOG_BACKUP_COUNT", parse_count, None),
     "flight_recorder": Option("COMPILE_SAFE_LOG_FLIGHT_RECORDER", _parse_flight_recorder, 0),
+    "capture_output": Option("COMPILE_SAFE_LOG_CAPTURE_OUTPUT", _parse_on_or_off, False),
+    "all_ranks_level": Option("COMPILE_SAFE_LOG_ALL_RANKS_LEVEL", parse_optional_level, None),
+    "all_ranks_loggers": Option("COMPILE_SAFE_LOG_ALL_RANKS_LOGGERS", parse_loggers, ""),
 }
 
 
@@ -273,6 +366,8 @@ def resolve(**arguments: object) -> LoggingSettings:
             "The flight recorder is on, but there is no folder for its file. "
             "Give log_dir, --log-dir or COMPILE_SAFE_LOG_DIR."
         )
+    if settings.capture_output and os.name != "posix":
+        raise SettingError("capture_output is on, and it needs Linux or macOS. Turn it off.")
     return settings
 
 
@@ -280,7 +375,9 @@ def describe() -> list[Setting]:
     """What `setup_logging()` would use. Raises `SettingError` for a variable with a bad value."""
     described = []
     for name, value in resolve()._asdict().items():
-        shown = logging.getLevelName(value) if name == "level" else value
+        shown = (",".join(value) or None) if name == "all_ranks_loggers" else value
+        if name.endswith("level") and value is not None:
+            shown = logging.getLevelName(value)
         source = "default" if read_variable(name) is None else "environment"
         text = "not set" if shown is None else str(shown)
         described.append(Setting(OPTIONS[name].variable, text, source))

@@ -18,6 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from compile_safe_log._ranks.identity.launch import Launch
 from compile_safe_log._ranks.identity.launchers import Placement
+from compile_safe_log._ranks.identity.placement import tracker
 from compile_safe_log._ranks.identity.processes import ProcessId
 from compile_safe_log._ranks.writing import archive, folder
 
@@ -120,7 +121,11 @@ class Launches(RuleBasedStateMachine):
             (folder, "os", stepped),
             (folder, "warn", self.warnings.append),
             (folder, "launch", SimpleNamespace(find=lambda directory, run_id: me().launch)),
-            (folder, "placement", SimpleNamespace(current=lambda: Placement(me().rank, 0, 4))),
+            (
+                folder,
+                "placement",
+                SimpleNamespace(current=lambda: Placement(me().rank, 0, 4), tracker=tracker),
+            ),
             (folder, "processes", SimpleNamespace(identify=lambda: me().id)),
             (folder, "lifetime", SimpleNamespace(listen=lambda listener: None)),
             (folder, "_memberships", folder._Memberships()),
@@ -169,7 +174,8 @@ class Launches(RuleBasedStateMachine):
     def launches_and_run_numbers_pair_up(self):
         pairs = {(p.launch.id, p.run_number) for p in self.processes if p.run_number is not None}
         assert len(pairs) == len({name for name, _ in pairs}) == len({run for _, run in pairs})
-        assert not self.warnings
+        # A rank 0 that is overtaken by the next launch cannot tell that from a reused id.
+        assert all("a later run exists" in warning for warning in self.warnings)
         assert [process.error for process in self.processes if process.error] == []
 
     @invariant()

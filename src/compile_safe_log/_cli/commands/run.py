@@ -18,7 +18,7 @@ from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import is_replaceable, tagged, tagged_files, write_report
 from compile_safe_log._cli.tracking import Plan, Tracker, stamp_rank
 from compile_safe_log._settings.mode_rules import current_rules
-from compile_safe_log._terminal import print_lines
+from compile_safe_log._terminal import own_words, print_lines
 
 
 def register(subparsers: Any) -> None:
@@ -61,7 +61,8 @@ def _run(args: argparse.Namespace) -> int:
     tracker.start()
     ending = target.run()
     reports = tracker.finish(has_failed=bool(ending))
-    status = 0 if reports is None else _announce(judge, Job(reports), bool(ending), *streams)
+    with own_words():
+        status = 0 if reports is None else _announce(judge, Job(reports), bool(ending), *streams)
     if isinstance(ending, KeyboardInterrupt):
         # Python ends by SIGINT after this, as shells expect. The traceback is already printed.
         sys.excepthook = lambda *_: None

@@ -21,7 +21,7 @@ from compile_safe_log._ranks.identity import launchers, placement
 
 Call = Callable[[], object]
 
-_PACKAGE_HOME = str(Path(__file__).parents[3])
+PACKAGE_HOME = str(Path(__file__).parents[3])
 
 _makers: dict[str, Callable[[], Call]] = {}
 _starting = threading.local()
@@ -35,12 +35,6 @@ def send(name: str, make_call: Callable[[], Call]) -> None:
 
 def stop_sending(name: str) -> None:
     _makers.pop(name, None)
-
-
-def index_being_started() -> int | None:
-    """The index of the `mp.spawn` child that this thread is starting, or has just forked into."""
-    child = getattr(_starting, "process", None)
-    return None if child is None else launchers.spawn_index(child)
 
 
 class _OnArrival:
@@ -72,9 +66,10 @@ def _prepare(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if not _makers:
         return data
     # The child restores `sys.path` only after unpickling, which is too late to find the package.
-    path = [*data.get("sys_path", sys.path), _PACKAGE_HOME]
+    path = [*data.get("sys_path", sys.path), PACKAGE_HOME]
     find_package = _OnArrival(exec, "import sys; sys.path[:] = path", {"path": path})
-    heritage = placement.tracker.heritage(index_being_started())
+    child = getattr(_starting, "process", None)
+    heritage = placement.tracker.heritage(None if child is None else launchers.spawn_index(child))
     # A fork server hands on the environment that it was started with.
     variables = {k: v for k, v in os.environ.items() if k.startswith("_COMPILE_SAFE_LOG_")}
     calls = [make_call() for make_call in list(_makers.values())]

@@ -64,12 +64,8 @@ def _claims(index: int | None) -> Iterator[Placement]:
             yield placement
     task, node = _task(), node_rank()
     local_rank, world_size = number("LOCAL_RANK"), number("WORLD_SIZE")
-    if (
-        task
-        and node is None
-        and index is None
-        and task.agrees_with(Placement(None, None, world_size))
-    ):
+    spans_world = task and task.agrees_with(Placement(None, None, world_size))
+    if spans_world and node is None and index is None:
         local_rank = None  # the script has set it for a library, and has started no process
     if local_rank is None and (task or node is not None):
         local_rank = index

@@ -48,7 +48,7 @@ class Heritage(NamedTuple):
     placement: Placement
     group: tuple[int, int] | None
     spawn_index: int | None
-    pid: int
+    worker_of: int | None  # the pid of the rank, if that is another process
 
 
 class _Tracker:
@@ -62,12 +62,16 @@ class _Tracker:
 
     def heritage(self, spawn_index: int | None) -> Heritage:
         if spawn_index is not None:
-            return Heritage(ALONE, None, spawn_index, self._pid)
+            return Heritage(ALONE, None, spawn_index, None)
         return Heritage(current(), self._group, self._index, self._pid)
 
     def inherit(self, heritage: Heritage) -> None:
-        self.placement, self._group, self._index, self._pid = heritage
-        self._stamp, self._clues = self.placement[:], None
+        self.placement, self._group, self._index, worker_of = heritage
+        self._stamp, self._clues, self._pid = self.placement[:], None, worker_of or os.getpid()
+
+    def is_worker(self) -> bool:
+        """Whether this is a child that stands where its parent does, as a DataLoader's do."""
+        return self._pid != os.getpid()
 
     def refresh(self) -> Stamp:
         # The last group still holds after destroy_process_group().
@@ -87,12 +91,12 @@ class _Tracker:
     def look_again(self) -> None:
         now = self._look_up(self._group)
         if now != self.placement:  # handlers notice a change by identity
-            self.placement, self._stamp = now, now[:]
+            self.placement, self._stamp, self._pid = now, now[:], os.getpid()
 
     def _look_up(self, group: tuple[int, int] | None) -> Placement:
-        if (index := launchers.spawn_index()) is None:
-            index = self._index
-        self._index = index
+        if (index := launchers.spawn_index()) not in (None, self._index):
+            self._index, self._pid = index, os.getpid()
+        index = self._index
         launched = launchers.from_environment(index)
         if group is not None:
             grouped = Placement(group[0], None, group[1])
@@ -106,7 +110,7 @@ class _Tracker:
             return launched
         if index is not None:
             return Placement(index, index, None)  # right on one node; the group will settle it
-        if self._pid != os.getpid():
+        if self.is_worker():
             return self.placement  # a worker belongs to its parent's rank
         return Placement(None, None, None) if launchers.multiprocessing_parent() else ALONE
 
@@ -119,6 +123,11 @@ def current() -> Placement:
     tracker.refresh()
     tracker.look_again()
     return tracker.placement
+
+
+def is_starting_worker() -> bool:
+    """Workers come by the dozen and most never log, so they make their files only when they do."""
+    return tracker.is_worker() and bool(getattr(current_process(), "_inheriting", False))
 
 
 def stamp(record: LogRecord) -> Stamp:

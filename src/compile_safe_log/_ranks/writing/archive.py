@@ -48,9 +48,18 @@ def claim(directory: str, launch: Launch) -> Claim:
         if holder is None and "id" in os.listdir(_slot(directory, run)):
             holder = _read_id(directory, run)  # listing the slot has refreshed a stale cache
         # Launches without an id share a slot, but only until another launch comes between.
-        if holder == wanted and (launch.kind != "unknown" or not _read_id(directory, run + 1)):
+        if holder == wanted and (launch.kind != "unknown" or not has_later_run(directory, run)):
             return Claim(run, published)
     raise AssertionError("unreachable")
+
+
+def can_claim_again(directory: str, run: int, launch: Launch) -> bool:
+    """False if the slot is lost and files remain, which a new number would part from the rest."""
+    return _read_id(directory, run) == _encode(launch.id) or not _has_files(directory, run)
+
+
+def has_later_run(directory: str, run: int) -> bool:
+    return _read_id(directory, run + 1) is not None
 
 
 def _encode(launch_id: str) -> bytes:

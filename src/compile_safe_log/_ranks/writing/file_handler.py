@@ -6,8 +6,12 @@ import contextlib
 import logging
 import os
 import socket
+import sys
+import threading
 from collections import deque
+from collections.abc import Callable
 from io import FileIO
+from time import monotonic
 
 from compile_safe_log._ranks import formats
 from compile_safe_log._ranks.identity import lifetime, placement
@@ -19,6 +23,11 @@ from compile_safe_log._settings.ranks import RankList, RanksLike
 from compile_safe_log._terminal import printable, warn
 
 _tracker = placement.tracker
+
+_CHECK_SECONDS = 0.0002  # how long a file is believed to be still there
+# A script that has deleted its folder may be about to make it, and fails if we do so first.
+_GRACE_SECONDS = 1.0
+_RESTORED_BYTES = 16_000_000  # the rest may have been deleted to make room
 
 
 class RankFileHandler(logging.Handler, lifetime.Listener):
@@ -42,15 +51,21 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
         directory = settings.parse_directory("log_dir", log_dir)
         formatter = RankFormatter(format)
         self._ranks = settings.parse_ranks("ranks", ranks)
-        self._max_bytes = settings.parse_size("max_bytes", max_bytes)
+        self._max_bytes = settings.parse_size("max_bytes", max_bytes) or sys.maxsize
         self._backup_count = (
             None if backup_count is None else settings.parse_count("backup_count", backup_count)
         )
         self._folder = Folder(directory, run_id)
         self._stream: FileIO | None = None
+        self._on_new_header: Callable[[], None] = lambda: None
+        self._on_restore: Callable[[], None] = lambda: None
         self._start_afresh()
         self._follow(placement.current())
-        if self._listed and _tracker.placement.rank is not None:
+        if (
+            self._listed
+            and _tracker.placement.rank is not None
+            and not placement.is_starting_worker()
+        ):
             try:
                 self._open()
             except OSError as error:
@@ -65,13 +80,22 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
         self._placement: Placement | None = None
         self._size = self._lost = 0
         self._needs_header = True
-        self._torn = self._warned = False
+        self._torn = self._warned = self._busy = False
+        self._next_check = 0.0
+        self._deleted_at: float | None = None
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        if self.filters:
+            return super().handle(record)
+        with self.lock:  # type: ignore[union-attr]  # as the base class does, in fewer calls
+            self.emit(record)
+        return True
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             placement.stamp(record)
             if _tracker.placement is not self._placement:
-                self._follow(_tracker.placement)
+                self._append(None)
             if not self._listed:
                 return
             data = self._encode(record)
@@ -80,15 +104,59 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
         except Exception:
             self.handleError(record)
             return
+        self._append(data)
+
+    def _append(self, data: bytes | None) -> None:
+        """Bring the file up to date and write `data`. With None, only follow a change of rank."""
+        if self._busy:
+            if data:
+                self._append_from_signal_handler(data)
+            return
         try:
-            if self._max_bytes and self._size and self._size + len(data) > self._max_bytes:
+            self._busy = True
+            if data is None:
+                self._follow(_tracker.placement)
+                return
+            if (now := monotonic()) >= self._next_check:
+                self._next_check = now + _CHECK_SECONDS
+                self._check_file(now)
+            if self._size and self._size + len(data) > self._max_bytes:
                 self._rotate()
             stream = self._stream or self._open()
             if self._needs_header or self._lost:
                 self._write_preamble(stream)
             self._write(stream, data)
+            if len(data) > formats.MAX_LINE:
+                self._rotate()  # so that `logs` refuses no other record with this one
+        except OSError as error:
+            self._note_loss(error, count=bool(data))
+        finally:
+            self._busy = False
+
+    def _append_from_signal_handler(self, data: bytes) -> None:
+        """It may have interrupted anything, and may never return, so it only writes, and now."""
+        try:
+            if self._stream is not None:
+                self._write(self._stream, data)
+            else:
+                with FileIO(self._own_file().open(), "a") as stream:
+                    self._write(stream, data if stream.tell() else self._header() + data)
         except OSError as error:
             self._note_loss(error)
+
+    def _share(self) -> str | None:
+        """Ready the file for another process to append to, count what it has added, and say where.
+
+        `_on_new_header` is called whenever that process must move on.
+        """
+        with self.lock:  # type: ignore[union-attr]
+            if _tracker.placement is not self._placement:
+                self._append(None)
+            if self._listed and not self._busy:
+                with contextlib.suppress(OSError):
+                    self._size = self._stream.seek(0, os.SEEK_END) if self._stream else self._size
+                self._append(b"")
+            return self._file.path if self._listed and self._file else None
 
     def _encode(self, record: logging.LogRecord) -> bytes:
         text = self.format(record)
@@ -109,14 +177,10 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
     def _write_preamble(self, stream: FileIO) -> None:
         if self._torn:
             self._write(stream, b"\n")
-        if self._needs_header and getattr(self.formatter, "_kind", None) == "text":
-            rank, local_rank, world_size = map(formats.number_label, _tracker.placement)
-            header = (
-                f"{formats.HEADER} version={formats.VERSION} rank={rank} local_rank={local_rank} "
-                f"world_size={world_size} pid={os.getpid()} host={socket.gethostname()}"
-            )
-            self._write(stream, f"{printable(header)}\n".encode())
-        self._needs_header = False
+        if self._needs_header:
+            self._write(stream, self._header())
+            self._needs_header = False
+            self._on_new_header()
         if self._lost:
             message = f"{self._lost} record(s) before this one could not be written"
             notice = logging.LogRecord(
@@ -126,8 +190,18 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
                 self._write(stream, self._encode(notice))
             self._lost = 0
 
-    def _note_loss(self, error: OSError) -> None:
-        self._lost += 1
+    def _header(self) -> bytes:
+        if getattr(self.formatter, "_kind", None) != "text":
+            return b""
+        rank, local_rank, world_size = map(formats.number_label, _tracker.placement)
+        header = (
+            f"{formats.HEADER} version={formats.VERSION} rank={rank} local_rank={local_rank} "
+            f"world_size={world_size} pid={os.getpid()} host={socket.gethostname()}"
+        )
+        return f"{printable(header)}\n".encode()
+
+    def _note_loss(self, error: OSError, count: int = 1) -> None:
+        self._lost += count
         if not self._warned:
             self._warned = True
             path = self._file.path if self._file else self._folder.directory
@@ -153,20 +227,58 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
             for file in (*self._full_parts, self._file):
                 file.rename(now.rank)
 
-    def _open(self) -> FileIO:
+    def _own_file(self) -> OwnFile:
         if self._file is None:
             self._file = OwnFile.new(self._folder, _tracker.placement.rank, "log")
             lifetime.listen(self)
-        descriptor = self._file.reopen()
-        if descriptor is None:
-            descriptor = self._file.create()
-            self._size, self._needs_header, self._torn = 0, True, False
-        self._stream = FileIO(descriptor, "a")
-        return self._stream
+        return self._file
+
+    def _open(self) -> FileIO:
+        stream = FileIO(self._own_file().open(), "a+")
+        self._size = stream.tell()
+        if not self._size:
+            self._needs_header, self._torn = True, False
+        self._stream = stream
+        return stream
+
+    def _check_file(self, now: float) -> None:
+        """A deleted file is still open, so it takes records until they can be copied back."""
+        if self._stream is None or self._own_file().exists():
+            return
+        if self._deleted_at is None:
+            self._deleted_at = now
+            warn(f"{self._own_file().path!r} was deleted while in use. It will be written again.")
+            timer = threading.Timer(_GRACE_SECONDS, self._restore_when_quiet)
+            timer.daemon = True
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and `close` will do it
+                timer.start()
+        if now >= self._deleted_at + _GRACE_SECONDS or self._folder.is_made_anew():
+            self._restore()
+
+    def _restore_when_quiet(self) -> None:
+        if self._deleted_at is not None:
+            self._share()
+
+    def _restore(self) -> None:
+        old, self._deleted_at = self._stream, None
+        if old is None:
+            return
+        kept = b""
+        with contextlib.suppress(OSError):  # deleted from another host, it is really gone
+            start = old.seek(max(0, old.seek(0, os.SEEK_END) - _RESTORED_BYTES))
+            kept = old.readall()
+            if start:
+                kept = self._header() + kept.partition(b"\n")[2]
+        self._write(self._open(), kept)
+        with contextlib.suppress(OSError):
+            old.close()
+        self._on_restore()
 
     def _rotate(self) -> None:
         """Parts are numbered upwards and never shifted, so archiving cannot collide with this."""
         assert self._file is not None
+        if self._deleted_at is not None:
+            return
         self._release()
         self._full_parts.append(self._file)
         self._file = self._file.part(self._file.name.part + 1)
@@ -175,8 +287,10 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
             self._full_parts.popleft().delete()
 
     def _release(self) -> None:
-        stream, self._stream = self._stream, None
         try:
+            if self._deleted_at is not None:
+                self._restore()
+            stream, self._stream = self._stream, None
             if stream is not None:
                 stream.close()
         except OSError as error:  # NFS reports a full disk only now
@@ -184,16 +298,15 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
 
     def close(self) -> None:
         """Close the file. A later record opens it again, since `dictConfig` closes everything."""
-        self.acquire()
-        try:
+        with self.lock:  # type: ignore[union-attr]
             if placement.current() is not self._placement:
-                self._follow(_tracker.placement)
-            self._release()
-        finally:
-            self.release()
+                self._append(None)
+            if not self._busy:  # or a signal handler would close it under the write in progress
+                self._release()
         super().close()
 
     def after_fork(self) -> None:
+        self._deleted_at = None
         self._release()
         self._start_afresh()
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from compile_safe_log._ranks.identity.placement import Stamp, current, stamp
 from compile_safe_log._settings.ranks import (
     RankList,
     RanksLike,
     parse_count,
+    parse_loggers,
+    parse_optional_level,
     parse_ranks,
     parse_seconds,
 )
@@ -23,15 +26,26 @@ class RankFilter(logging.Filter):
     """Pass the records of the listed ranks, and give each `rank`, `local_rank` and `world_size`.
 
     `ranks` is "0", "0,3,8-15", "-1" (the last), "local:0", "" or "all", "none", or a list.
-    Errors pass from every rank, unless `errors_from_all_ranks` is false.
+    From every rank pass errors (unless `errors_from_all_ranks` is false), `all_ranks_level` and
+    above, `all_ranks_loggers` with their children, and records with `extra={"all_ranks": True}`.
     """
 
     def __init__(
-        self, ranks: RanksLike | RankList = "0", *, errors_from_all_ranks: bool = True
+        self,
+        ranks: RanksLike | RankList = "0",
+        *,
+        errors_from_all_ranks: bool = True,
+        all_ranks_level: int | str | None = None,
+        all_ranks_loggers: str | Iterable[str] = (),
     ) -> None:
         super().__init__()
         self._ranks = parse_ranks("ranks", ranks)
-        self._all_errors = parse_switch("errors_from_all_ranks", str(errors_from_all_ranks))
+        level = parse_optional_level("all_ranks_level", str(all_ranks_level))
+        self._level = math.inf if level is None else level
+        if parse_switch("errors_from_all_ranks", str(errors_from_all_ranks)):
+            self._level = min(self._level, logging.ERROR)
+        names = parse_loggers("all_ranks_loggers", all_ranks_loggers)
+        self._prefixes = tuple("" if name == "root" else f"{name}." for name in names)
         self._last: tuple[Stamp | None, bool] = None, True
         current()  # a variable may have changed since the last record
 
@@ -41,7 +55,9 @@ class RankFilter(logging.Filter):
         if numbers is not last_numbers:
             listed = self._ranks.includes(*numbers)
             self._last = numbers, listed
-        return listed or (self._all_errors and record.levelno >= logging.ERROR)
+        if listed or record.levelno >= self._level or record.__dict__.get("all_ranks"):
+            return True
+        return bool(self._prefixes) and f"{record.name}.".startswith(self._prefixes)
 
 
 class EveryNFilter(logging.Filter):

@@ -7,7 +7,7 @@ import os
 from os.path import join
 
 from compile_safe_log._ranks.file_names import FileName, Suffix, archive_name, new_token
-from compile_safe_log._ranks.identity import launch, lifetime, placement, processes
+from compile_safe_log._ranks.identity import launch, launchers, lifetime, placement, processes
 from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing import archive
 from compile_safe_log._settings.recorder import check_world_size
@@ -15,6 +15,11 @@ from compile_safe_log._settings.values import SettingError
 from compile_safe_log._terminal import warn
 
 _FLAGS = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_NAME_THE_RUN = (
+    "Set COMPILE_SAFE_LOG_RUN_ID to a new value for each launch, and the same on every node. "
+    "Open MPI forwards it only with `-x COMPILE_SAFE_LOG_RUN_ID`, DeepSpeed only from a line in "
+    ".deepspeed_env, and Ray only from runtime_env's env_vars."
+)
 
 
 class FolderError(SettingError, OSError):
@@ -56,29 +61,63 @@ class Folder:
         check_world_size(*placement.current()[::2])
         self.directory = directory
         self._launch = launch.find(directory, run_id)
-        process = processes.identify()
+        self._inodes: dict[str, os.stat_result] = {}
         try:
-            self.run, won = archive.claim(directory, self._launch)
-            membership = archive.enrol(directory, self.run, process)
+            self._join()
             if not os.access(directory, os.W_OK):
                 raise PermissionError("permission denied")
         except OSError as error:
             raise unusable(directory, error) from error
-        if membership in _memberships.paths:
+
+    def _join(self) -> None:
+        directory, process = self.directory, processes.identify()
+        self.run, won = archive.claim(directory, self._launch)
+        membership = self._membership = archive.enrol(directory, self.run, process)
+        for path in (directory, os.path.dirname(directory)):
+            self._inodes[path] = os.stat(path)
+        if membership in _memberships.paths and not won:
             return
         _memberships.paths.add(membership)
         lifetime.listen(_memberships)
-        is_first_rank = placement.current().rank == 0
-        if is_first_rank and self._launch.kind == "unknown":
+        rank, local_rank, _ = placement.current()
+        is_first_rank = rank == 0 and not placement.tracker.is_worker()
+        # Lightning's first node may not know that there are others.
+        leads_second_node = rank is None and (launchers.node_rank(), local_rank) == (1, 0)
+        if self._launch.kind == "unknown" and (is_first_rank or leads_second_node):
             warn(
                 f"the launcher gives no id for this launch, so earlier logs in {directory!r} stay "
-                "where they are. Set COMPILE_SAFE_LOG_RUN_ID to a new value for each launch."
+                f"where they are. {_NAME_THE_RUN}"
+            )
+        is_reused = self._launch.kind == "shared" and archive.has_later_run(directory, self.run)
+        if is_reused and is_first_rank and not won:
+            warn(
+                f"this launch has the id of run {self.run} in {directory!r} ({self._launch.id}), "
+                f"and joins it although a later run exists. Read it with --run {self.run}, or "
+                "give each launch a run id of its own."
             )
         if won or is_first_rank:  # rank 0 too, in case the winner dies first
             try:
                 archive.archive_earlier(directory, self.run, self._launch, process)
             except OSError as error:
                 warn(f"some earlier logs stay in {directory!r}, as they cannot be moved: {error}")
+
+    def is_made_anew(self) -> bool:
+        """Whether the folder or its parent was deleted, and someone has made it again.
+
+        A file that is still open keeps the inodes of its folders from being used again.
+        """
+        for path, earlier in self._inodes.items():
+            with contextlib.suppress(OSError):
+                return not os.path.samestat(os.stat(path), earlier)
+        return False
+
+    def rejoin(self) -> None:
+        """After the folder has been cleared, the ranks must agree on a number again."""
+        os.makedirs(self.directory, exist_ok=True)
+        if not os.path.exists(self._membership) and archive.can_claim_again(
+            self.directory, self.run, self._launch
+        ):
+            self._join()
 
     def warn_if_split(self, now: Placement) -> None:
         """A process that set up as if alone, and then became a rank, has a run to itself."""
@@ -90,8 +129,8 @@ class Folder:
             _memberships.warned_of_split = True
             warn(
                 f"ranks set up logging before they knew of each other, so {self.directory!r} has "
-                "this job under several run numbers. Set COMPILE_SAFE_LOG_RUN_ID to a new value "
-                "for each launch, or set up after init_process_group()."
+                "this job under several run numbers. Set up after init_process_group(), or name "
+                f"the run. {_NAME_THE_RUN}"
             )
 
 
@@ -101,6 +140,7 @@ class OwnFile:
     def __init__(self, folder: Folder, name: FileName) -> None:
         self._folder = folder
         self.name = name
+        self._last_seen = ""
 
     @classmethod
     def new(cls, folder: Folder, rank: int | None, suffix: Suffix) -> OwnFile:
@@ -119,8 +159,16 @@ class OwnFile:
         paths = [join(home, str(self.name)) for home in self._homes()]
         return next(filter(os.path.exists, paths), paths[0])
 
+    def exists(self) -> bool:
+        """By name, since on NFS `fstat` would first write the whole file back."""
+        if os.access(self._last_seen, os.F_OK):
+            return True
+        self._last_seen = self.path
+        return os.access(self._last_seen, os.F_OK)
+
     def create(self) -> int:
-        os.makedirs(self._folder.directory, exist_ok=True)
+        self._folder.rejoin()
+        self.name = self.name._replace(run=self._folder.run)
         path = join(self._folder.directory, str(self.name))
         return os.open(path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o666)
 
@@ -129,6 +177,16 @@ class OwnFile:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 return os.open(join(home, str(self.name)), _FLAGS)
         return None
+
+    def open(self) -> int:
+        if (descriptor := self.reopen()) is not None:
+            return descriptor
+        try:
+            return self.create()
+        except FileExistsError:  # a signal handler that logs has made it in between
+            if (descriptor := self.reopen()) is None:
+                raise
+            return descriptor
 
     def rename(self, rank: int | None) -> None:
         """Put the rank in the name, now that it is known. The old name stays if that fails."""

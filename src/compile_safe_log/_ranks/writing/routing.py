@@ -2,52 +2,34 @@
 
 Handlers on the root logger are not enough. transformers, DeepSpeed and PyTorch turn `propagate`
 off, perhaps long after set-up, and `dictConfig` removes the root's handlers. So the router wraps
-`Logger.callHandlers`, which each record passes through exactly once, and changes no logger.
+the methods that records pass through, and changes no logger and no handler.
 """
 
 from __future__ import annotations
 
 import logging
 import sys
-import weakref
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from compile_safe_log._ranks.identity.placement import stamp
+from compile_safe_log._ranks.writing.console import (
+    ConsoleHandler,
+    handlers_behind,
+    repeats,
+    showing,
+    writes_to_console,
+)
+from compile_safe_log._ranks.writing.wrapping import Wrappers
 
-# They write to the console without being a StreamHandler on it.
-_CONSOLE_CLASSES = ("RichHandler", "ABSLHandler", "TqdmLoggingHandler", "TqdmHandler")
 # Telemetry that PyTorch sends to a NullHandler: elastic events, collectives and checkpoints.
 _TORCH_EVENTS = ("torchelastic-events-null", "c10d-NullHandler-")
 
-
-class ConsoleHandler(logging.Handler):
-    """Writes to stderr when the router finds that no other handler shows a record."""
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        return False
-
-    def show(self, record: logging.LogRecord) -> None:
-        if record.levelno >= self.level:
-            super().handle(record)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if (stream := sys.stderr) is not None:
-                # One write, so that the lines of ranks that share a terminal stay whole.
-                stream.write(self.format(record) + "\n")
-                stream.flush()
-        except RecursionError:
-            raise
-        except Exception:
-            self.handleError(record)
-
-
-def _writes_to_console(handler: logging.Handler) -> bool:
-    if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
-        consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
-        return any(handler.stream is console for console in consoles)
-    return type(handler).__name__ in _CONSOLE_CLASSES
+# Bridges and queues hand a record on, perhaps to another process, so it carries its own state.
+# `_shown` is absent until the files have it, then false or true, or this if our console showed it.
+_BY_US = "by compile_safe_log"
 
 
 def _is_torch_side_channel(logger: logging.Logger) -> bool:
@@ -60,86 +42,153 @@ class Router:
     """Sends records to `sinks` and the console, and applies `gate` to every console handler."""
 
     def __init__(self) -> None:
-        self.console = ConsoleHandler()
+        self.console = ConsoleHandler(self._offer)
         self.sinks: tuple[logging.Handler, ...] = ()
         self.gate = logging.Filter()
-        self._gated: weakref.WeakSet[logging.Handler] = weakref.WeakSet()
-        self._wrapper: Callable[..., None] | None = None
-        self._wrapped = logging.Logger.callHandlers
+        self.on_stream: Callable[[object], None] | None = None  # before a handler writes to it
+        self._wrappers = Wrappers()
+        self._call_handlers: object = None
         self._active = False
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        """The router itself is the filter on the handlers, so `gate` can change under them."""
-        return bool(self.gate.filter(record))
 
     def install(self) -> None:
         self._active = True
+        self.console.first_stream = sys.stderr
         logging.root.addHandler(self.console)
-        if self._wrapper is not None:
-            return
-        wrapped = self._wrapped = logging.Logger.callHandlers
-        is_stdlibs = getattr(wrapped, "__globals__", None) is vars(logging)
-
-        def callHandlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-            # Another library's wrapper underneath must see every record.
-            if not self._active or self._route(logger, record) or not is_stdlibs:
-                wrapped(logger, record)
-
-        self._wrapper = logging.Logger.callHandlers = callHandlers  # type: ignore[method-assign,assignment]
+        self._wrappers.add(logging.Logger, "callHandlers", self._wrap_call_handlers)
+        self._wrappers.add(logging.Logger, "filter", self._wrap_filter)
+        self._wrappers.add(logging.Handler, "handle", self._wrap_handle)
 
     def uninstall(self) -> None:
         self._active = False
         logging.root.removeHandler(self.console)
-        for handler in list(self._gated):
-            handler.removeFilter(self)
-        self._gated.clear()
-        # If someone has wrapped it since, as Sentry does, ours stays underneath and does nothing.
-        if logging.Logger.callHandlers is self._wrapper:
-            logging.Logger.callHandlers = self._wrapped  # type: ignore[method-assign]
-            self._wrapper = None
+        self._wrappers.remove()
+
+    def may_show(self, record: logging.LogRecord) -> bool:
+        return record.__dict__.get("_shown") != _BY_US and bool(self.gate.filter(record))
+
+    def store(self, record: logging.LogRecord, others: Container[logging.Handler] = ()) -> None:
+        """Give the record to the sinks, less those among `others`, unless they have had it."""
+        fields = record.__dict__
+        if "_shown" not in fields:
+            fields["_shown"] = False
+            if showing.text is None or not repeats(record, showing.text):
+                for sink in self.sinks:
+                    if record.levelno >= sink.level and sink not in others:
+                        sink.handle(record)
+
+    @contextmanager
+    def retelling(self, record: logging.LogRecord) -> Iterator[None]:
+        """While another library shows or passes on, in its own form, what `record` says."""
+        outer = showing.record, showing.text
+        showing.record, showing.text = record, record.getMessage()
+        try:
+            yield
+        finally:
+            showing.record, showing.text = outer
+
+    def _wrap_call_handlers(self, wrapped: Any) -> Any:
+        is_stdlibs = getattr(wrapped, "__globals__", None) is vars(logging)
+
+        def callHandlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+            if not self._active:
+                wrapped(logger, record)
+            # Another library's wrapper underneath must see every record.
+            elif self._route(logger, record) or not is_stdlibs:
+                _while_showing(wrapped, logger, record)
+
+        self._call_handlers = callHandlers
+        return callHandlers
+
+    def _wrap_filter(self, wrapped: Any) -> Any:
+        """The last step that a logger with its own `callHandlers`, as mmengine's, still takes."""
+
+        def filter(logger: logging.Logger, record: logging.LogRecord) -> Any:
+            kept = wrapped(logger, record)
+            dispatch = getattr(logger.callHandlers, "__func__", None)
+            if dispatch is not self._call_handlers and kept and self._active:
+                record = kept if isinstance(kept, logging.LogRecord) else record
+                handlers, last = _chain(logger)
+                if not _is_torch_side_channel(last) and not self._is_own_echo(record):
+                    stamp(record)
+                    self.store(record, handlers)
+            return kept
+
+        return filter
+
+    def _wrap_handle(self, wrapped: Any) -> Any:
+        """Queues, buffers and such loggers call handlers where no logger shows them."""
+
+        def handle(handler: logging.Handler, record: logging.LogRecord) -> Any:
+            if not self._active:
+                return wrapped(handler, record)
+            if self.on_stream and isinstance(handler, logging.StreamHandler):
+                self.on_stream(handler.stream)
+            if writes_to_console(handler):
+                if not self.may_show(record):
+                    return False
+                if "_shown" in record.__dict__:
+                    record.__dict__["_shown"] = True
+            return _while_showing(wrapped, handler, record)
+
+        return handle
 
     def _route(self, logger: logging.Logger, record: logging.LogRecord) -> bool:
         """Returns whether `logging` has anything left to do."""
         stamp(record)
-        handlers = logger.handlers
-        while logger.propagate and logger.parent is not None:
-            logger = logger.parent
-            if logger.handlers:
-                handlers = handlers + logger.handlers if handlers else logger.handlers
-        reaches_root = logger is logging.root
-        if not reaches_root and _is_torch_side_channel(logger):
+        handlers, last = _chain(logger)
+        reaches_root = last is logging.root
+        if not reaches_root and _is_torch_side_channel(last):
             return True
+        if self.console.writer is not None and self._is_own_echo(record):
+            self.console.note_loop()
+            return False
+        self.store(record, handlers)
         has_others = len(handlers) != 1 or handlers[0] is not self.console
-        shown = has_others and self._others_show(handlers, record)
-        # Bridges and queues hand a record to a second logger, perhaps in another process.
-        fields: dict[str, Any] = record.__dict__
-        was_shown = fields.get("_shown")
-        fields["_shown"] = was_shown or shown or reaches_root
-        if was_shown is None:
-            for sink in self.sinks:
-                if record.levelno >= sink.level and sink not in handlers:
-                    sink.handle(record)
-        if reaches_root and not shown and not was_shown and self.gate.filter(record):
-            self.console.show(record)
+        if has_others and _others_show(handlers, record):
+            record.__dict__["_shown"] = record.__dict__["_shown"] or True
+        elif reaches_root:
+            self._offer(record)
         return has_others
 
-    def _others_show(self, handlers: list[logging.Handler], record: logging.LogRecord) -> bool:
-        """Gates each console handler on the way."""
-        if not handlers and logging.lastResort:
-            handlers = [logging.lastResort]
-        shown = False
-        for handler in handlers:
-            if handler is not self.console and self._gate_if_console(handler):
-                # A console handler on the root logger replaces ours, along with its level.
-                shown = shown or record.levelno >= handler.level or handler in logging.root.handlers
-        return shown
+    def _is_own_echo(self, record: logging.LogRecord) -> bool:
+        """Whether stderr has been pointed at a logger, which now hands our own line back."""
+        is_writing = self.console.writer == threading.get_ident()
+        return is_writing and showing.text is not None and repeats(record, showing.text)
 
-    def _gate_if_console(self, handler: logging.Handler) -> bool:
-        if self in getattr(handler, "filters", ()):
-            return True
-        if not _writes_to_console(handler):
-            return False
-        # Not addFilter, whose test and append let two threads add it twice.
-        handler.filters = [*(other for other in handler.filters if other is not self), self]
-        self._gated.add(handler)
-        return True
+    def _offer(self, record: logging.LogRecord) -> None:
+        """Show the record, unless that has been done or this rank may not."""
+        fields = record.__dict__
+        if not fields.get("_shown") and self.gate.filter(record):
+            self.console.show(record)
+            fields["_shown"] = _BY_US
+
+
+def _while_showing(method: Any, owner: object, record: logging.LogRecord) -> Any:
+    outer, showing.record = showing.record, record
+    try:
+        return method(owner, record)
+    finally:
+        showing.record = outer
+
+
+def _chain(logger: logging.Logger) -> tuple[list[logging.Handler], logging.Logger]:
+    """The handlers that a record of this logger reaches, and the last logger on its way."""
+    handlers = logger.handlers
+    while logger.propagate and logger.parent is not None:
+        logger = logger.parent
+        if logger.handlers:
+            handlers = handlers + logger.handlers if handlers else logger.handlers
+    return handlers, logger
+
+
+def _others_show(handlers: list[logging.Handler], record: logging.LogRecord) -> bool:
+    if not handlers and logging.lastResort:
+        handlers = [logging.lastResort]
+    for handler in handlers:
+        for each in (handler, *handlers_behind(handler)):
+            # A console handler on the root logger replaces ours, along with its level.
+            if writes_to_console(each) and (
+                record.levelno >= max(handler.level, each.level) or handler in logging.root.handlers
+            ):
+                return True
+    return False

@@ -86,6 +86,19 @@ class RingWriter:
         finally:
             os.close(descriptor)
 
+    def write_again(self) -> None:
+        """The file has been deleted, and the mapping still holds all of it."""
+        descriptor = self.file.create()
+        try:
+            with open(descriptor, "wb", closefd=False) as copy:
+                copy.write(self._map)
+            self._map = mmap.mmap(descriptor, len(self._map))
+        except OSError:
+            self.file.delete()
+            raise
+        finally:
+            os.close(descriptor)
+
     def write_status(self, status: dict[str, object]) -> None:
         _put_status(self._map, status)
         self._note_activity()

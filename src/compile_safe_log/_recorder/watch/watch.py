@@ -74,7 +74,14 @@ class _Observer:
 class Watch:
     """It takes no lock that the program takes, and raises nothing into it."""
 
-    def __init__(self, path: str, capacity: int, entries: Callable[[], tuple[int, int]]) -> None:
+    def __init__(
+        self,
+        path: str,
+        capacity: int,
+        entries: Callable[[], tuple[int, int]],
+        after_beat: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._after_beat = after_beat
         self._at = layout.watch_at(capacity)
         self._observer = _Observer(entries)
         self._beat = 0
@@ -103,6 +110,7 @@ class Watch:
             with self._busy:
                 if self._is_open:
                     self._write()
+            self._after_beat()
 
     def _write(self, failure: Failure | None = None, *, is_last: bool = False) -> None:
         try:
