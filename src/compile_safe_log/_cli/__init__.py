@@ -6,18 +6,29 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._settings.values import SettingError
+from compile_safe_log._terminal import own_words, printable
+from compile_safe_log._version import VERSION
 
 _PROGRAM = "compile-safe-log"
 _SUBCOMMANDS = ("run", "compare", "report", "doctor", "logs", "diagnose")
 
 
+class _Parser(argparse.ArgumentParser):
+    """The subcommands' parsers are of this class too."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it quotes arguments, which a shell may have expanded
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=_PROGRAM, description="Logging that survives torch.compile.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {VERSION}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _SUBCOMMANDS:
         importlib.import_module(f"{__name__}.commands.{name}").register(subparsers)
@@ -29,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = args.handler(args)
     except (CommandError, SettingError) as error:
-        print(f"{_PROGRAM}: {error}", file=sys.stderr)
+        with own_words():
+            print(*map(printable, f"{_PROGRAM}: {error}".split("\n")), sep="\n", file=sys.stderr)
         return 2
     return status

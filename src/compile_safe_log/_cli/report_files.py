@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +13,9 @@ from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.job_reports import Job, is_only_a_launcher
 from compile_safe_log._breaks.json_format import FORMAT, NotAReportError
 from compile_safe_log._cli.errors import CommandError
+
+MAX_REPORT_BYTES = 16_000_000  # some 50,000 entries
+_NAMES_THE_FORMAT = re.compile(FORMAT.replace("/", r"\\?/") + '"').search  # JSON may escape a slash
 
 
 def tagged(path: Path, tag: str) -> Path:
@@ -60,15 +64,30 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def read_report(path: Path) -> GraphBreakReport:
+    return _parse(path, _read(path))
+
+
+def _parse(path: Path, data: bytes) -> GraphBreakReport:
+    if len(data) > MAX_REPORT_BYTES:
+        raise CommandError(
+            f"cannot read {str(path)!r}: it is over {MAX_REPORT_BYTES:,} bytes, the limit for a "
+            "report. Give the files that `compile-safe-log run --json` wrote."
+        )
     try:
-        return GraphBreakReport.from_json(path.read_bytes())
+        return GraphBreakReport.from_json(data)
+    except ValueError as error:
+        raise CommandError(f"cannot read {str(path)!r}: {error}") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_REPORT_BYTES + 1)
     except OSError as error:
         raise CommandError(
             f"cannot read {str(path)!r}: {error.strerror}. "
             "Give the files that `compile-safe-log run --json` wrote, or their folder."
         ) from error
-    except ValueError as error:
-        raise CommandError(f"cannot read {str(path)!r}: {error}") from error
 
 
 def as_job(reports: Mapping[Path, GraphBreakReport]) -> Job:
@@ -79,12 +98,14 @@ def as_job(reports: Mapping[Path, GraphBreakReport]) -> Job:
 
 
 def read_folder(folder: Path) -> dict[Path, GraphBreakReport]:
-    """The reports in a folder. Other JSON, such as a model's config, is passed over."""
+    """The reports in a folder. A file that does not name their format is the user's own."""
     reports = {}
-    for path in sorted(folder.glob("*.json")):
-        try:
-            reports[path] = read_report(path)
-        except CommandError as error:
-            if not isinstance(error.__cause__, NotAReportError):
-                raise
+    for path in sorted(filter(Path.is_file, folder.glob("*.json"))):
+        data = _read(path)
+        if _NAMES_THE_FORMAT(data.decode(json.detect_encoding(data), "replace")):
+            try:
+                reports[path] = _parse(path, data)
+            except CommandError as error:
+                if not isinstance(error.__cause__, NotAReportError):  # it may only quote one
+                    raise
     return reports

@@ -52,11 +52,7 @@ def archived_run(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def files_in(names: list[str]) -> list[FileName]:
-    """The files to read, whatever their token."""
-    return [parsed for name in names if (parsed := FileName.parse(name))]
-
-
 def own_files_in(names: list[str]) -> list[FileName]:
     """The files that the package has named, and so may move."""
-    return [file for file in files_in(names) if _OWN_TOKEN.fullmatch(file.token)]
+    parsed = map(FileName.parse, names)
+    return [file for file in parsed if file and _OWN_TOKEN.fullmatch(file.token)]

@@ -132,7 +132,7 @@ def test_json_times_as_other_tools_write_them(tmp_path, capsys, time):
     [path] = tmp_path.glob("*.log")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"time": time}) + "\n")
     out = "2027-01-15T08:00:00.000000Z INFO [rank 0] job job.py:1: start\n"
-    assert command(capsys, "logs", tmp_path) == (0, out, "")
+    assert command(capsys, "logs", path) == (0, out, "")
 
 
 def test_repeats_are_counted_for_each_rank(tmp_path, capsys):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+from bisect import bisect_left
+from collections.abc import Iterable
 from os.path import join
 from typing import BinaryIO, NamedTuple
 
@@ -12,9 +14,8 @@ from compile_safe_log._ranks.file_names import (
     Suffix,
     archive_name,
     archived_run,
-    files_in,
 )
-from compile_safe_log._settings.ranks import parse_count
+from compile_safe_log._settings.ranks import parse_count, refuse_url
 from compile_safe_log._settings.values import SettingError, unquote
 
 _WHAT = {"log": "log files", "ring": "flight recorder files"}
@@ -27,9 +28,10 @@ _HINT = {
 class StoredFile:
     """A file that its writer may rename, or a new launch archive, while it is being read."""
 
-    def __init__(self, directory: str, name: FileName) -> None:
+    def __init__(self, directory: str, name: FileName, actual_name: str | None = None) -> None:
         self.name = name
-        self.path = join(directory, str(name))
+        self.path = join(directory, actual_name or str(name))
+        self.is_compressed = self.path.lower().endswith(".gz")
         self._directory = directory
 
     def open(self) -> BinaryIO:
@@ -38,10 +40,11 @@ class StoredFile:
         except FileNotFoundError:
             homes = self._directory, join(self._directory, archive_name(self.name.run))
             found = {
-                name: join(home, str(name))
+                name: join(home, actual)
                 for home in homes
-                for name in _list(home)
+                for name, actual in _list(home).items()
                 if name[1:] == self.name[1:]  # all but the rank
+                and actual.endswith(".gz") == self.is_compressed
             }
             if self.name not in found and len(found) != 1:
                 raise
@@ -55,23 +58,54 @@ class Run(NamedTuple):
     unarchived: list[int]  # other runs with files in the folder itself
 
 
-def _list(directory: str) -> list[FileName]:
+def _list(directory: str) -> dict[FileName, str]:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return files_in(os.listdir(directory))
-    return []
+        return _files_in(os.listdir(directory))
+    return {}
 
 
-def parse_run(text: str) -> int:
-    """Read 2, "run2" or "run_2"."""
-    return parse_count("--run", unquote(text).rstrip("/").removeprefix("run").removeprefix("_"))
+def _files_in(names: list[str]) -> dict[FileName, str]:
+    """Each with its name on disk. Beside its compressed copy, a log itself is the one to read."""
+    return {
+        parsed: name
+        for name in sorted(names, reverse=True)
+        if (parsed := FileName.parse(name[:-3] if name.endswith(".log.gz") else name))
+    }
+
+
+def parse_run(text: str) -> int | None:
+    """Read 2, "run2" or "run_2". None is the latest."""
+    word = unquote(text).lower().rstrip("/")
+    if word in ("latest", "last"):
+        return None
+    try:
+        return parse_count("--run", word.removeprefix("run").removeprefix("_"))
+    except SettingError:
+        raise SettingError(f'--run={text!r} is not a run. Use its number, or "latest".') from None
+
+
+def single_file(path: str, *, with_later_parts: bool) -> Run:
+    """A log under any name. One that has no name of ours gives its rank in its lines."""
+    directory, actual = os.path.split(path)
+    name = next(iter(_files_in([actual])), FileName(None, 0, "", 0, "log"))
+    if name.suffix != "log":
+        raise SettingError(f"{path!r} is a flight recorder's file. Give its folder to `diagnose`.")
+    siblings = _list(directory or ".") if with_later_parts and name.token else {}
+    files = [
+        StoredFile(directory or ".", other, other_actual)
+        for other, other_actual in siblings.items()
+        if other._replace(rank=name.rank, part=name.part) == name and other.part >= name.part
+    ]
+    return Run(name.run, files or [StoredFile(directory, name, actual)], [])
 
 
 def find_run(directory: str, number: int | None, suffix: Suffix) -> Run:
     """The run with this number, or the latest."""
+    refuse_url("DIR", directory)
     directory = os.path.expanduser(directory)
     try:
         names = os.listdir(directory)
-        here = files_in(names)
+        here = _files_in(names)
         live = {file.run for file in here}
         archived = {run for name in names if (run := archived_run(name)) is not None}
         if number is None:
@@ -89,9 +123,9 @@ def find_run(directory: str, number: int | None, suffix: Suffix) -> Run:
         known = describe_numbers(sorted(live | archived)) or "none"
         raise SettingError(f"{directory!r} has no run {number}. Its runs are: {known}.")
     files = {
-        name: StoredFile(home, name)
+        name: StoredFile(home, name, actual)
         for home, listing in listings
-        for name in listing
+        for name, actual in listing.items()
         if name.run == number and name.suffix == suffix
     }
     if not files:
@@ -113,6 +147,19 @@ def describe_numbers(numbers: list[int]) -> str:
         else:
             spans.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def describe_absent(wanted: Iterable[range], present: list[int]) -> str:
+    """As "2-3,7", the wanted ranks that are not among the sorted `present`, however many."""
+    gaps, start = [], 0
+    for ranks in sorted(wanted, key=lambda ranks: ranks.start):
+        start = max(start, ranks.start)
+        inside = present[bisect_left(present, start) : bisect_left(present, ranks.stop)]
+        for stop in (*inside, ranks.stop):
+            if stop > start:
+                gaps.append(str(start) if stop == start + 1 else f"{start}-{stop - 1}")
+            start = max(start, min(stop + 1, ranks.stop))
+    return ",".join(gaps)
 
 
 def describe_ranks(ranks: list[int]) -> str:
