@@ -11,7 +11,7 @@ from compile_safe_log._recorder.ring import layout
 
 # Forks a process for each rank. The test's `work` runs in each, and `stay()` holds a rank alive.
 JOB = """
-    import socket
+    import ctypes, socket
     def stay():
         Path(f"ready.{{RANK}}").touch()
         wait_for("never")
@@ -41,6 +41,8 @@ JOB = """
     while children:
         children.remove(os.wait()[0])
 """
+
+HOLD_THE_GIL = "ctypes.PyDLL(None).sleep(600)"
 
 
 def job(folder, *work, ranks=range(4), before="pass"):
@@ -214,14 +216,13 @@ def test_a_rank_in_a_loop_of_its_own(tmp_path, text_live, host):
 @pytest.mark.parametrize(
     ("freeze", "cause"),
     [
-        ("ctypes.PyDLL(None).sleep(600)", "as when a C call holds the GIL."),
+        (HOLD_THE_GIL, "as when a C call holds the GIL."),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "such as SIGSTOP, or by a debugger."),
     ],
     ids=["gil", "sigstop"],
 )
 def test_a_frozen_rank(tmp_path, text_live, freeze, cause):
     work = (
-        "import ctypes",
         "ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)  # py-spy may read it",
         f"def decode(): Path('ready.2').touch(); {freeze}",
         "decode() if RANK == 2 else sleep()",
@@ -229,6 +230,21 @@ def test_a_frozen_rank(tmp_path, text_live, freeze, cause):
     first, own = text_live(job(tmp_path, *work)).splitlines()[:2]
     assert first.startswith("Rank 2 is frozen: no sign of life for ") and first.endswith(cause)
     assert own.startswith("Rank 2 is in decode (job.py:")
+
+
+def test_a_rank_that_freezes_just_after_a_checkpoint_needs_no_py_spy(
+    tmp_path, text_live, monkeypatch
+):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    work = (
+        "def save_checkpoint():",
+        "    while b'save_checkpoint' not in next(Path('logs').glob('rank2*ring')).read_bytes():",
+        "        time.sleep(0.05)",
+        f"if RANK == 2: save_checkpoint(); Path('ready.2').touch(); {HOLD_THE_GIL}",
+        "sleep()",
+    )
+    name = job(tmp_path, *work)
+    assert text_live(name).startswith("Rank 2 is frozen")
 
 
 def test_open_spans_with_different_fields_do_not_agree(tmp_path, text_live):

@@ -45,13 +45,14 @@ DATA_SET_LOADS = at(
 
 def rank(frames, counts=None, *, exact=False, quiet=20.0, usual=0.0, end=None, **status):
     counts = {"0": counts} if isinstance(counts, int) else counts or {}
+    held = [quiet - 2] * len(frames)
     seen = {
         "changes": 1,
         "quiet": quiet,
         "usual": usual,
         "last": "failure" in status,
         "collectives": [[f"{name}@0", count, exact] for name, count in counts.items()],
-        "threads": [{"name": "MainThread", "frames": frames, "held": [quiet - 2] * len(frames)}],
+        "threads": [{"name": "MainThread", "frames": frames, "held": held, "stayed": held}],
     }
     return seen, end or frames, status
 
@@ -142,7 +143,22 @@ CASES = {
     ),
     "a data set is no checkpoint": ([rank(DATA_SET_LOADS, 8), rank(BARRIER, 9)], ("behind", [0])),
     "a pause that has ended before": ([rank(EVALUATE, 8, usual=15), rank(BARRIER, 9)], None),
-    "it had moved on": ([rank(LOAD, 8, end=EVALUATE), *[rank(BARRIER, 9)] * 2], None),
+    "it had just caught up": ([rank(LOAD, 8, end=BARRIER), *[rank(BARRIER, 9)] * 2], None),
+    "cancelled elsewhere in its loop": (
+        [rank(LOAD, 8, end=at("load_batch", 89)), *[rank(BACKWARD, 9)] * 2],
+        ("behind", [0]),
+    ),
+    "cancelled elsewhere in the loop that all are in": (
+        [rank(LOAD, end=at("load_batch", 89)), rank(LOAD), rank(LOAD)],
+        None,
+    ),
+    "importing the compiler is not compiling": (
+        [
+            rank(at("f", 1, [f"{TORCH}/_dynamo/convert_frame.py", 9, "<module>"]), 8),
+            rank(BARRIER, 9),
+        ],
+        ("behind", [0]),
+    ),
     "frozen since an old beat": (
         [rank(c10d("init_process_group"), end=LOAD, beat_time=80), *[rank(BARRIER, 9)] * 2],
         ("apart", [0]),
@@ -187,9 +203,9 @@ def test_a_stack_cannot_drive_the_terminal(report):
 @pytest.mark.parametrize(
     "junk",
     [
-        {"threads": [{"name": "", "frames": [], "held": []}]},
-        {"threads": [{"name": "", "frames": [["a.py", 1e999, "f"]], "held": [1]}]},
-        {"threads": [{"name": "", "frames": LOAD, "held": ["x"]}]},
+        {"threads": [{"name": "", "frames": [], "held": [], "stayed": []}]},
+        {"threads": [{"name": "", "frames": [["a.py", 1e999, "f"]], "held": [1], "stayed": [1]}]},
+        {"threads": [{"name": "", "frames": LOAD, "held": "xx", "stayed": "xx"}]},
         {"threads": 3},
         {"collectives": [[None]]},
     ],

@@ -10,7 +10,10 @@ from ranks.rank_jobs import python, script, wait_until
 from recorder.ring_files import ring_in
 
 from compile_safe_log import FlightRecorder
+from compile_safe_log._recorder.diagnosis.places import sight
+from compile_safe_log._recorder.ring import beats
 from compile_safe_log._recorder.watch import watch
+from compile_safe_log._recorder.watch.stacks import Sampler
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +69,7 @@ def test_a_pause_that_ends_is_remembered_for_its_stack(tmp_path):
     def long_pause():
         beat = ring_in(tmp_path).beat
         is_new = not seen or beat.changes > seen[0].changes
-        return beat if is_new and beat.stacks and beat.stacks[0].held[-1] > 0.3 else None
+        return beat if is_new and beat.stacks and beat.stacks[0].held[-1] >= 1 else None
 
     def let_two_pauses_end():
         for _ in range(2):
@@ -80,6 +83,23 @@ def test_a_pause_that_ends_is_remembered_for_its_stack(tmp_path):
         recorder.record("step")
     thread.join()
     assert seen[0].usual == 0 and seen[1].usual > 0.3
+
+
+def test_in_a_loop_the_place_is_the_function_that_stays():
+    sampler = Sampler()
+
+    def helper(now):
+        return in_thread("sampler", lambda: seen.append(sampler.sample(now)[0])).join()
+
+    def other_helper(now):
+        return helper(now)
+
+    seen = []
+    for now in range(6):
+        (helper, other_helper)[now % 2](now)
+    sighting = sight(beats._stack(**seen[-1]))
+    assert sighting.place.own.function == "test_in_a_loop_the_place_is_the_function_that_stays"
+    assert sighting.seconds == 5
 
 
 def test_too_many_stacks_are_cut_to_fit(tmp_path):

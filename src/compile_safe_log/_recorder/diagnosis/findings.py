@@ -38,6 +38,8 @@ def excuse(process: Process, patience: Patience) -> str | None:
     """Why a rank that stands still may yet be healthy."""
     if process.is_stopped or process.activity.waiting == Waiting.YES or not process.beat:
         return None
+    if process.frozen_for and process.may_be_running and not process.spied:
+        return None  # its last stack is from before it froze
     pause = process.quiet + process.frozen_for
     if process.activity.task in (COMPILING, CHECKPOINTING) and pause < LONG_TASK_SECONDS:
         return process.activity.task

@@ -17,7 +17,7 @@ from compile_safe_log._recorder.diagnosis.places import (
     Place,
     Sighting,
     Waiting,
-    is_in_loop,
+    is_nearby,
     leading_stack,
     sight,
 )
@@ -70,7 +70,7 @@ class Process:
         self.is_stopped = False
         self.spied: tuple[Stack, ...] = ()
         dump = _first(ring.crash_stack for ring in rings) or dumped_stack(self.sigterm_stack)
-        self.dump = dump if self.state in ("killed", "terminated") else None
+        self.dump = dump if self.state in ("failed", "killed", "terminated") else None
 
     def _state(self, observer: ProcessId) -> State:
         recorded = {ring.status["state"] for ring in self.rings}
@@ -104,8 +104,11 @@ class Process:
             return
         if self.state == "terminated" and usual_time - self.beat.time >= FROZEN_SECONDS:
             self.frozen_for = usual_time - self.beat.time
-        if self.frozen_for or not is_in_loop(self.dump, watched):
+        has_waited = any(sight(each).place.activity.waiting for each in (watched, self.dump))
+        if self.frozen_for or has_waited or self.crash:
             self.beat = self.beat._replace(quiet=0.0, collectives={}, stacks=())
+        elif not is_nearby(watched, self.dump):
+            self.beat = self.beat._replace(stacks=())
 
     def look_again(self) -> bool:
         """Read the latest beat. Returns whether the rings have changed since they were read."""
@@ -175,7 +178,8 @@ class Process:
     def standpoint(self) -> object:
         """Equal for ranks that agree in all but their log lines."""
         spans = ((span.key, span.occurrence, span.text) for span in self.open_spans)
-        return self.state, bool(self.frozen_for), self.epoch, self.place, *spans
+        is_frozen = self.may_be_running and self.frozen_for > 0
+        return self.state, is_frozen, self.epoch, self.place, *spans
 
     def position(self) -> object:
         """Equal for ranks that agree, down to their last entry."""

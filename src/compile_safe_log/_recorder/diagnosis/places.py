@@ -108,27 +108,25 @@ def leading_stack(stacks: Sequence[Stack]) -> Stack | None:
     return max(working, key=lambda each: _activity(each.frames, each.calls).waiting, default=main)
 
 
-def _first_changing(stack: Stack) -> int:
-    """The depth of the outermost frame that does not stay at one line."""
-    least = min(max(stack.held, default=0.0) / 2, _STEADY_SECONDS)
-    return next((depth for depth, time in enumerate(stack.held) if time < least), len(stack.frames))
-
-
-def is_in_loop(later: Stack, watched: Stack) -> bool:
-    depth = _first_changing(watched)
-    return depth < len(watched.frames) and later.frames[:depth] == watched.frames[:depth]
+def is_nearby(one: Stack, other: Stack) -> bool:
+    """Whether one loop could have both: they part only in the last function of the shorter."""
+    first, second = ([each.frames[d] for d in program_depths(each.frames)] for each in (one, other))
+    shared = min(len(first), len(second)) - 1
+    return shared > 0 and first[:shared] == second[:shared]
 
 
 @functools.lru_cache(maxsize=4096)
 def sight(stack: Stack) -> Sighting:
     """In a loop, the place is the function that stays, and not whatever it has just called."""
-    frames, held = stack.frames, stack.held
-    changing = _first_changing(stack)
-    depths = program_depths(frames)
-    depths = tuple(depth for depth in depths if depth <= changing) or depths[:1]
+    frames, held, stayed = stack.frames, stack.held, stack.stayed
+    least = min(max(stayed, default=0.0) / 2, _STEADY_SECONDS)
+    depths = program_depths(frames) or tuple(range(len(frames))[-1:])
+    depths = tuple(depth for depth in depths if not least or stayed[depth] >= least) or depths[:1]
     callers = {
-        depth: short(frames[depth]._replace(line=0) if depth >= changing else frames[depth])
-        for depth in depths or range(len(frames))[-1:]
+        depth: short(
+            frames[depth]._replace(line=0) if least and held[depth] < least else frames[depth]
+        )
+        for depth in depths
     }
     activity = _activity(frames, stack.calls)
     if not callers:
@@ -137,7 +135,8 @@ def sight(stack: Stack) -> Sighting:
     own = max((depth for depth in callers if is_users(frames[depth])), default=inner)
     library = callers[inner] if inner != own else None
     place = Place(tuple(callers.values()), callers[own], library, activity)
-    return Sighting(place, frames[own].line, held[min(own, changing - 1)] if any(held) else None)
+    times = held if callers[own].line else stayed
+    return Sighting(place, frames[own].line, times[own] if least else None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -168,7 +167,7 @@ def _entry_point(inside: Frames) -> str:
 
 
 def _task(frames: Frames, inside: Frames, program: list[Frame]) -> str | None:
-    if any(_COMPILER.search(frame.file) for frame in frames):
+    if any(_COMPILER.search(frame.file) and frame.function != "<module>" for frame in frames):
         return COMPILING
     if any("/torch/utils/data/" in frame.file for frame in frames):
         # A data set may well call `torch.load`, and that is no checkpoint.

@@ -166,8 +166,10 @@ def _group_lines(job: Job, ranks: list[Process]) -> Iterator[str]:
     if not shown.entries:
         yield "  no entries"
     if leading := leading_stack(shown.stacks):
-        occasion = " at SIGTERM" * (shown.state == "terminated")
-        yield from _stack_lines(f"stack{occasion}", leading)
+        if shown.dump and not shown.crash:
+            yield from _stack_lines("stack at SIGTERM", shown.dump)
+        else:
+            yield from _stack_lines("stack", leading)
         others = [e for e in shown.stacks if e is not leading and any(map(is_users, e.frames))]
         for stack in others[:_OTHER_THREADS]:
             yield from _stack_lines(f"thread {stack.thread!r}", stack)

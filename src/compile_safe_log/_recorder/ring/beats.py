@@ -28,6 +28,7 @@ class Stack(NamedTuple):
     frames: Frames
     thread: str = ""
     held: tuple[float, ...] = ()  # how long each frame was seen at its line; empty if seen once
+    stayed: tuple[float, ...] = ()  # and how long in its function
     calls: str | None = None  # the method in C that the innermost frame may be blocked in
 
 
@@ -84,9 +85,11 @@ def _beat(number: int, time: float, seen: dict[str, Any]) -> Beat:
     return Beat(number, time, *numbers, counts, stacks, bool(seen["last"]))
 
 
-def _stack(name: Any, frames: Any, held: Any, calls: Any = None, **_: Any) -> Stack:
-    times = tuple(map(float, held)) if len(held) == len(frames) else ()
-    return Stack(frames_of(frames), str(name), _shared(times), calls and str(calls))
+def _stack(name: Any, frames: Any, held: Any, stayed: Any, calls: Any = None, **_: Any) -> Stack:
+    if not len(frames) == len(held) == len(stayed):
+        held = stayed = ()
+    held, stayed = (_shared(tuple(map(float, times))) for times in (held, stayed))
+    return Stack(frames_of(frames), str(name), held, stayed, calls and str(calls))
 
 
 @functools.lru_cache(maxsize=64)

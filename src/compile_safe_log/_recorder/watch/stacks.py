@@ -50,8 +50,8 @@ class Sampler:
     """Keeps no frame, which would keep its tensors."""
 
     def __init__(self) -> None:
-        # By thread, outermost first: each frame, and since when it has been at that line.
-        self._earlier: dict[int, list[tuple[tuple[str, int, str], float]]] = {}
+        # By thread, outermost first: each frame, since when at that line, and in that function.
+        self._earlier: dict[int, list[tuple[tuple[str, int, str], float, float]]] = {}
 
     def sample(self, now: float) -> list[dict[str, Any]]:
         """The main thread comes first."""
@@ -65,17 +65,20 @@ class Sampler:
         earlier, self._earlier, threads = self._earlier, {}, []
         for ident in sorted(stacks, key=lambda ident: ident != main.ident):
             frames, code, offset = stacks[ident]
-            since = [now] * len(frames)
-            for depth, (frame, time) in enumerate(earlier.get(ident, [])[: len(frames)]):
+            at_line, in_function = [now] * len(frames), [now] * len(frames)
+            for depth, (frame, line_time, time) in enumerate(earlier.get(ident, [])[: len(frames)]):
+                if frame[::2] == frames[depth][::2]:
+                    in_function[depth] = time
                 if frame != frames[depth]:
                     break
-                since[depth] = time
-            self._earlier[ident] = list(zip(frames, since, strict=True))
+                at_line[depth] = line_time
+            self._earlier[ident] = list(zip(frames, at_line, in_function, strict=True))
             threads.append(
                 {
                     "name": names.get(ident, "not started by threading")[:100],
                     "frames": frames[-MOST_FRAMES:],
-                    "held": [round(now - time, 1) for time in since[-MOST_FRAMES:]],
+                    "held": [round(now - time) for time in at_line[-MOST_FRAMES:]],
+                    "stayed": [round(now - time) for time in in_function[-MOST_FRAMES:]],
                     "calls": _blocking_method(code, offset),
                 }
             )

@@ -119,7 +119,9 @@ class Watch:
                 self._seen["last"] = is_last
                 if failure is not None:
                     frames = failure.frames[-layout.MOST_FRAMES :]
-                    self._seen["threads"] = [{"name": "", "frames": frames, "held": []}]
+                    self._seen["threads"] = [
+                        {"name": "", "frames": frames, "held": [], "stayed": []}
+                    ]
             self._store(self._seen)
         except OSError:
             pass  # a file system that is away may come back
@@ -134,7 +136,8 @@ class Watch:
             if len(threads) > 1:
                 del threads[(len(threads) + 1) // 2 :]
             elif threads and threads[0]["frames"]:
-                del threads[0]["frames"][:10], threads[0]["held"][:10]
+                for name in ("frames", "held", "stayed"):
+                    del threads[0][name][:10]
             else:
                 del seen["collectives"][len(seen["collectives"]) // 2 :]
         block = layout.BEAT.pack(self._beat, time(), len(text)) + text
