@@ -100,6 +100,20 @@ def test_a_bad_setting_costs_one_line(python, tmp_path, name, value):
     assert value in line
 
 
+def test_output_that_a_capturing_parent_reads_is_not_filtered(python, tmp_path):
+    source = """
+        import subprocess, sys
+        assert subprocess.check_output([sys.executable, "-c", "print(42)"]) == b"42\\n"
+        subprocess.run([sys.executable, "-c", "print('for the file')"])
+        """
+    rank = {"RANK": "1", "WORLD_SIZE": "2", "COMPILE_SAFE_LOG_RUN_ID": "a"}
+    capture = {"COMPILE_SAFE_LOG_CAPTURE_OUTPUT": "1", "COMPILE_SAFE_LOG_DIR": "logs"}
+    script = write(tmp_path / "train.py", source)
+    result = execute([python, script], tmp_path, **ON, **rank, **capture)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert sum(path.read_text().count("for the file") for path in tmp_path.rglob("*.log")) == 1
+
+
 def test_grandchildren_count_with_the_package_only_on_the_path(bare_python, tmp_path):
     write(tmp_path / "jobs/train.py", MODEL, "step(torch.ones(2))")
     write(tmp_path / "own/sitecustomize.py", "print('their own')")

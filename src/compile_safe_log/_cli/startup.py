@@ -11,6 +11,7 @@ import wrapt
 
 from compile_safe_log._cli import logging_flags, subprocesses
 from compile_safe_log._install import uninstall
+from compile_safe_log._settings import ranks
 from compile_safe_log._settings.mode_rules import current_rules
 from compile_safe_log._settings.values import SettingError
 from compile_safe_log._terminal import warn
@@ -46,7 +47,22 @@ def _join_runs() -> None:
         tracking.join(spool)
 
 
+def _is_output_diverted() -> bool:
+    """Whether an ancestor captures output, and yet this process's was sent somewhere else."""
+    if ranks.INHERITED_RELAY not in os.environ:
+        return False
+    from compile_safe_log._ranks.capture.link import current_outlets  # rarely needed
+
+    try:
+        return current_outlets()[1].mark is None
+    except OSError:  # a stream is closed
+        return True
+
+
 def _set_up_logging() -> None:
+    if _is_output_diverted():
+        # The parent may be reading it, as `check_output` does, so no rank filter may touch it.
+        os.environ[ranks.OPTIONS["capture_output"].variable] = "0"
     try:
         logging_flags.apply_in_child()
     except SettingError as error:
