@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import multiprocessing.util
 import operator
 import os
 import socket
@@ -109,6 +110,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         except OSError as error:
             raise unusable(directory, error) from error
         super().__init__()
+        multiprocessing.util.register_after_fork(self, FlightRecorder._join_if_rank)
         lifetime.listen(self)
 
     def _start_afresh(self) -> None:
@@ -253,7 +255,7 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         lifetime.listen(self)
         if self._watch is None and self._state == "running" and os.name == "posix":
             lineage.join(id(self))
-            check = functools.partial(_check_file, weakref.ref(self))
+            check = functools.partial(_after_beat, weakref.ref(self))
             self._watch = Watch(self._ring.file.path, self._capacity, self._ring.progress, check)
 
     def _path(self) -> str | None:
@@ -265,16 +267,36 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
                 self.lock.release()
         return None if self._ring is None else self._ring.file.path
 
+    def _follow_rank(self) -> None:
+        """A program may learn its rank after its last record, and then hang."""
+        known = self._placement
+        if known is None or (known.rank is not None and (known.world_size or 1) > 1):
+            return
+        if self.lock is not None and self.lock.acquire(blocking=False):
+            try:
+                if self._watch is not None:
+                    _tracker.refresh()
+                    self._usable_ring()
+            finally:
+                self.lock.release()
+
+    def _join_if_rank(self) -> None:
+        """A rank that `mp.start_processes` has forked may never record. A worker needs no ring."""
+        if launchers.spawn_arguments() is not None and self._state == "running":
+            _tracker.refresh()
+            self._usable_ring()
+
     def _restore(self, *, only_if_wanted: bool = False) -> None:
         """Write the ring again if the program has cleared its folder.
 
         It is wanted if the folder has been made again, or recording has gone on without it.
         """
-        if self.lock is None or not self.lock.acquire(blocking=False):
+        ring = self._ring
+        # The file system is asked first, so that a slow one does not hold up the program's records.
+        if ring is None or ring.file.exists() or not (self.lock and self.lock.acquire(False)):
             return
         try:
-            ring = self._ring
-            if ring is None or self._placement is None or ring.file.exists():
+            if self._placement is None or ring.file.exists():
                 return
             before, self._missed_at = self._missed_at, ring.progress()
             is_idle = before in (None, self._missed_at)
@@ -363,9 +385,10 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
         self._end("exited")
 
 
-def _check_file(reference: weakref.ref[FlightRecorder]) -> None:
+def _after_beat(reference: weakref.ref[FlightRecorder]) -> None:
     if (recorder := reference()) is not None and hasattr(recorder, "lock"):
         recorder._restore(only_if_wanted=True)
+        recorder._follow_rank()
 
 
 def _cut(text: str, most_bytes: int) -> str:

@@ -138,9 +138,13 @@ def test_an_exception_in_a_child_of_mp_spawn(tmp_path, capsys):
             compile_safe_log.setup_logging("logs", flight_recorder=5)
             raise KeyError("lr")
         import torch.multiprocessing as mp
+        compile_safe_log.setup_logging("silent", flight_recorder=5)
+        mp.start_processes(lambda index: None, nprocs=2, start_method="fork")
+        compile_safe_log.teardown_logging()
         mp.start_processes(work, start_method="fork")
     """
     python(tmp_path, script(tmp_path, body), status=1)
+    assert "ranks 0-1: exited" in command(capsys, "diagnose", tmp_path / "silent")[1]
     out = command(capsys, "diagnose", tmp_path / "logs")[1]
     assert out.startswith("Rank 0 ended with an uncaught exception: KeyError: 'lr'.")
 
@@ -245,6 +249,18 @@ def test_a_rank_that_freezes_just_after_a_checkpoint_needs_no_py_spy(
     )
     name = job(tmp_path, *work)
     assert text_live(name).startswith("Rank 2 is frozen")
+
+
+def test_ranks_that_learn_their_rank_and_never_record_again(tmp_path, diagnose):
+    body = """
+        compile_safe_log.setup_logging("logs", run_id="a", flight_recorder=5)
+        os.environ.update(RANK="1", WORLD_SIZE="2")
+        wait_for("logs/rank1.*.ring")
+        compile_safe_log.get_flight_recorder().acquire()  # until the status is written
+        os._exit(0)
+    """
+    python(tmp_path, script(tmp_path, body))
+    assert ("killed", [1]) in diagnose()
 
 
 def test_open_spans_with_different_fields_do_not_agree(tmp_path, text_live):

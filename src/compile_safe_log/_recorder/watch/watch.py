@@ -72,7 +72,7 @@ class _Observer:
 
 
 class Watch:
-    """It takes no lock that the program takes, and raises nothing into it."""
+    """It waits for no lock that the program takes, and raises nothing into it."""
 
     def __init__(
         self,
@@ -108,9 +108,12 @@ class Watch:
     def _run(self) -> None:
         while not self._wanted.acquire(timeout=BEAT_SECONDS):
             with self._busy:
-                if self._is_open:
-                    self._write()
-            self._after_beat()
+                if not self._is_open:
+                    return
+                self._write()
+            # If this thread ended, the rank would seem to be frozen.
+            with contextlib.suppress(Exception):
+                self._after_beat()
 
     def _write(self, failure: Failure | None = None, *, is_last: bool = False) -> None:
         try:
