@@ -16,9 +16,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import compile_safe_log
-from compile_safe_log import _decisions
+from compile_safe_log import _decisions, _state
 from compile_safe_log._dynamo.seams.activation import seam_states
-from compile_safe_log._plan import helpers
 
 log = logging.getLogger("job")
 
@@ -52,7 +51,7 @@ def clean_state():
         del logging.root.manager.loggerDict[name]
     log.filters.clear()
     log.handlers.clear()
-    helpers.raising_sites.clear()
+    _state.raising_sites.clear()
     compile_safe_log.install("", disable_logs=False, exclude_methods="")
 
 
@@ -187,13 +186,31 @@ def assert_dropped(step, calls=two_batches, *, graphs=1, backend="eager", eager=
 
 
 def assert_faithful(step, calls=two_batches, *, why=None, backend="eager", eager=None, **options):
-    """The records and results are eager's, breaks or not. `why` is part of a reason for native."""
+    """The records and results are eager's, breaks or not, and the package had a part in that.
+
+    `why` is part of its reason for leaving a call native. Without one it must have deferred a call.
+    """
     expected = run(eager or step, calls, **options)
     got = run(step, calls, backend=backend, **options)
     assert without_resume_names(got.entries) == expected.entries
     assert_same_results(got, expected)
     if why:
         assert any(why in d.why for d in got.decisions if d.mode == "native"), got.decisions
+    else:
+        assert any(d.mode == "defer" for d in got.decisions), got.decisions
+    return got
+
+
+def assert_left_to_eager(step, calls=two_batches, **options):
+    """Dynamo tried the step and gave up at a break, which the package was right not to remove."""
+    expected = run(step, calls, **options)
+    with compile_safe_log.count_graph_breaks() as report:
+        got = run(step, calls, backend="eager", **options)
+    assert without_resume_names(got.entries) == expected.entries
+    assert_same_results(got, expected)
+    assert report.fallbacks
+    assert not report.deferred
+    assert assert_deferred(lambda x: log.info("%s", x) or x + 1), "the package is off"
     return got
 
 

@@ -16,6 +16,8 @@ for name in list(os.environ):
         "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE",
     ):
         del os.environ[name]
+# Else the error boundary would hide every bug.
+os.environ["COMPILE_SAFE_LOG_STRICT"] = "1"
 
 
 def pytest_collection_modifyitems(items):

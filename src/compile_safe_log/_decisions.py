@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+# The callee of a decision about an `if` around log calls.
+BRANCH = "branch"
+# Ends the text of each guard that the package adds.
+OWN_GUARD = " (for logging)"
+
 
 class Decision(NamedTuple):
     """What became of one call site while Dynamo traced it.
@@ -25,9 +30,17 @@ class Decision(NamedTuple):
     """The subject of the rule that decided, such as "info" or "logger:transformers"."""
 
 
+# They belong to whoever is counting, and so outlast `uninstall()`.
 observers: list[Callable[[Decision], None]] = []
+fault_observers: list[Callable[[str], None]] = []
 
 
 def publish(decision: Decision) -> None:
     for observer in tuple(observers):
         observer(decision)
+
+
+def publish_fault(cause: str) -> None:
+    """The frame that this thread is compiling is being compiled without the package."""
+    for observer in tuple(fault_observers):
+        observer(cause)

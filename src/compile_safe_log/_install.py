@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import wrapt
 
+from compile_safe_log import _state
+
 _lock = threading.RLock()
 _is_wanted = False
 
@@ -33,12 +35,10 @@ def install(
 
 
 def uninstall() -> None:
-    """Remove every patch, and discard the code that was compiled with them."""
-    from compile_safe_log._settings.mode_rules import clear_arguments
-
+    """Remove every patch, discard the code that was compiled with them, and forget the settings."""
     with _lock:
-        clear_arguments()
         _set_wanted(False)
+        _state.clear()
 
 
 def is_installed() -> bool:

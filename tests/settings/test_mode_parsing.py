@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import compile_safe_log
+from compile_safe_log._policy.families import LOGGING
 from compile_safe_log._policy.modes import choose
 from compile_safe_log._settings.mode_rules import (
     DISABLE,
@@ -89,7 +90,7 @@ def test_the_most_specific_rule_wins(rules, method, logger):
     general = rules.default or ("drop" if rules.disable_logs else "defer")
     if general == "drop" and method in rules.excluded:
         general = "native"
-    assert choose(rules, "logging", (method, "logging"), logger).mode == [*ruled, general][0]
+    assert choose(rules, LOGGING, (method, "logging"), logger).mode == [*ruled, general][0]
 
 
 @pytest.mark.parametrize("value", ["dropp", "warning=keep", "drop,logger:app=off", "info="])
@@ -116,7 +117,11 @@ def test_arguments_take_the_place_of_variables(monkeypatch):
     monkeypatch.setenv(DISABLE, "1")
     compile_safe_log.install({"error": "defer"}, exclude_methods=[logging.Logger.info, "debug"])
     assert current_rules() == Rules(None, {"error": "defer"}, {}, True, {"info", "debug"})
-    assert [setting.source for setting in describe()] == ["install()", "environment", "install()"]
+    assert [setting.source for setting in describe()[:3]] == [
+        "install()",
+        "environment",
+        "install()",
+    ]
 
 
 @pytest.mark.parametrize("wrong", [{"mode": "fast"}, {"mode": 1}, {"disable_logs": "maybe"}])

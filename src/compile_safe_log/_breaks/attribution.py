@@ -9,8 +9,9 @@ import re
 import sys
 import sysconfig
 
-from compile_safe_log._breaks.entries import IN_ARGUMENTS, NOT_HANDLED, GraphBreak
-from compile_safe_log._breaks.log_calls import assigns_only_to_log, part_of_log_call
+from compile_safe_log._breaks.entries import IN_ARGUMENTS, IN_TEST, NOT_HANDLED, GraphBreak
+from compile_safe_log._breaks.source_lines import part_around_log_call, part_of_log_call
+from compile_safe_log._decisions import BRANCH
 from compile_safe_log._dynamo.counting.events import Interruption, Position
 from compile_safe_log._install import is_installed
 from compile_safe_log._policy.modes import leaves_all_native
@@ -21,6 +22,7 @@ _ADVICE = {
         'Pass the tensor itself, as in log.info("loss %s", loss), and keep the call in defer or '
         "drop mode."
     ),
+    IN_TEST: "Test a tensor of one element, or a number that is read from one.",
     NOT_HANDLED: (
         "Move the call into a function decorated with @compile_safe_log.deferred. "
         "`compile-safe-log doctor` shows what is active."
@@ -37,16 +39,22 @@ def attribute(interruption: Interruption, callers: tuple[Position, ...]) -> Grap
         interruption = interruption._replace(stack=(*caller, *interruption.stack))
     at = ([at for at in interruption.stack if _is_user_file(at.filename)] or interruption.stack)[-1]
     why, advice = _explain(interruption, at)
+    decision = interruption.decision
     return GraphBreak(
         filename=at.filename,
         lineno=at.lineno,
         function=at.function,
         source=linecache.getline(at.filename, at.lineno).strip(),
         reason=interruption.reason,
-        is_logging=bool(why),
+        is_logging=bool(why) and not (decision and decision.callee == BRANCH),
         why=why,
         advice=advice,
     )
+
+
+def is_for_logging(at: Position | None) -> bool:
+    """Whether the line whose guard failed exists only for a log call."""
+    return at is not None and bool(part_of_log_call(at, "") or part_around_log_call(at))
 
 
 def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:
@@ -55,8 +63,7 @@ def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:
     if decision is not None:
         return decision.why or "the call was left to PyTorch", decision.advice
     part = next(filter(None, (part_of_log_call(at, reason) for at in stack)), None)
-    if part is None and assigns_only_to_log(line):
-        part = "argument"
+    part = part or part_around_log_call(line)
     if part is None and not _LOGGER_REASON.search(reason.partition("\n")[0]):
         return "", ""
     # In these two states the package never looks at a call, so it publishes no decision.
@@ -64,7 +71,7 @@ def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:
         return "compile_safe_log is uninstalled", "Call compile_safe_log.install()."
     if leaves_all_native(current_rules()):
         return f"{MODE} says native", "Change it to defer."
-    why = IN_ARGUMENTS if part == "argument" else NOT_HANDLED
+    why = {"argument": IN_ARGUMENTS, "test": IN_TEST}.get(part or "", NOT_HANDLED)
     return why, _ADVICE[why]
 
 

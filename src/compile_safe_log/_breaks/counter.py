@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from compile_safe_log import _decisions
 from compile_safe_log._breaks import places
 from compile_safe_log._breaks.advice import advice_for
-from compile_safe_log._breaks.attribution import attribute
+from compile_safe_log._breaks.attribution import attribute, is_for_logging
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak, PlacedEntry, combine
 from compile_safe_log._breaks.report import GraphBreakReport
 from compile_safe_log._breaks.rule_use import RuleUse
@@ -105,18 +105,25 @@ class Counter:
                 row = dataclasses.replace(row, advice=advice_for(row.reason))
             lines.setdefault((row.filename, row.lineno), row)  # each restart may meet it again
         report.breaks = combine([*report.breaks, *map(self._placed, lines.values())])
-        report.recompilations = self._with(report.recompilations, frame, frame.recompile_cause)
+        is_logging = frame.is_logging_guard or is_for_logging(frame.guarded_at)
+        report.recompilations = self._with(
+            report.recompilations, frame, frame.recompile_cause, is_logging=is_logging
+        )
         report.fallbacks = self._with(report.fallbacks, frame, frame.fallback_cause)
         report.package_faults = self._with(report.package_faults, frame, frame.package_fault)
         report.unmatched_rules = self._rule_use.unmatched()
 
     def _with(
-        self, events: list[FrameEvent], frame: FrameOutcome, cause: str | None
+        self, events: list[FrameEvent], frame: FrameOutcome, cause: str | None, **more: Any
     ) -> list[FrameEvent]:
         if cause is None:
             return events
         event = FrameEvent(
-            filename=frame.filename, lineno=frame.lineno, function=frame.function, cause=cause
+            filename=frame.filename,
+            lineno=frame.lineno,
+            function=frame.function,
+            cause=cause,
+            **more,
         )
         return combine([*events, self._placed(event)])
 

@@ -44,7 +44,8 @@ class GraphBreak(PlacedEntry):
     advice: str = ""
 
     def _detail(self) -> int:
-        return self.is_logging + (self.is_logging and self.why not in (IN_ARGUMENTS, NOT_HANDLED))
+        is_vague = self.why in ("", IN_ARGUMENTS, IN_TEST, NOT_HANDLED)
+        return self.is_logging + (not is_vague)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,8 @@ class FrameEvent(PlacedEntry):
     """A frame that was compiled again, fell back to eager, or was compiled without this package."""
 
     cause: str
+    is_logging: bool = False
+    """Of a recompilation: what changed is read only by a log call, or by the test around one."""
 
     def _key(self) -> Hashable:
         return self.filename, self.lineno, self.function, self.cause
@@ -69,6 +72,7 @@ class CallSite(Entry):
 
 # What can be said of a logging break when the package gave no reason of its own.
 IN_ARGUMENTS = "PyTorch had to compute an argument of the log call outside the graph"
+IN_TEST = "PyTorch had to compute the test around the log call outside the graph"
 NOT_HANDLED = "compile_safe_log does not know this kind of log call"
 
 EntryT = TypeVar("EntryT", bound=Entry)

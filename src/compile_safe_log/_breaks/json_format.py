@@ -23,6 +23,7 @@ _LISTS = {
 # Some tools drop nulls, and the first release did not write the others.
 _OPTIONAL: dict[str, Any] = {
     "rank": None,
+    "is_logging": False,
     "world_size": None,
     "package_faults": [],
     "unmatched_rules": [],

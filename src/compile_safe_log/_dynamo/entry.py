@@ -5,9 +5,9 @@ Code that PyTorch has saved to disk imports these by name, so the names must sta
 
 from __future__ import annotations
 
-import torch._dynamo
+import torch
 
 from compile_safe_log._plan import runner
 
-replay = torch._dynamo.disable(runner.run)
-raise_first = torch._dynamo.disable(runner.raise_first)
+replay = torch.compiler.disable(runner.run)  # type: ignore[no-untyped-call]
+raise_first = torch.compiler.disable(runner.finish)  # type: ignore[no-untyped-call]

@@ -1,7 +1,6 @@
-"""Run deferred calls after the graph, from frames that stand in for their call sites.
+"""Plans: the calls that a graph owes, written down while it is traced and made after it has run.
 
-The tracer writes each graph's calls down as a *plan*: JSON that holds one Python statement a call,
-with the frames that it was made from. A plan is plain text, so that it survives in PyTorch's
-caches of compiled bytecode. Statements read their values from the list `v`, and their helpers
-from the module `k`.
+The tracer builds a plan from `nodes`. `text` stores it as JSON that holds one Python statement for
+each step, with the frames that it was made from, so that it survives in PyTorch's caches of
+compiled code. `runner` makes the calls. Nothing here imports torch.
 """

@@ -1,12 +1,17 @@
-"""What a plan's statements may use, as `k`. Their globals are the user's, so they use no others."""
+"""What a plan's statements may use, as `k`. Their globals are the user's, so they use no others.
+
+Saved code calls these by name, so every name must stay.
+"""
 
 from __future__ import annotations
 
 import builtins
+import collections
 import contextlib
 import json
 import logging
 import math
+import os
 import pprint
 import sys
 import warnings
@@ -14,16 +19,16 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType, TracebackType
 from typing import Any
 
-from compile_safe_log._plan.stand_ins import PROGRAM_FILE, forwarder
-from compile_safe_log._policy.callees import logger_under
+from compile_safe_log import _state
+from compile_safe_log._plan.rewind import ABSENT
+from compile_safe_log._plan.stand_ins import RUNNER_FILE, forwarder
+from compile_safe_log._policy.leaves import logger_under
+from compile_safe_log._settings.mode_rules import MODE, current_rules
+from compile_safe_log._settings.values import SettingError
 
-__all__ = ["builtins", "json", "math", "pprint", "warnings"]
+__all__ = ["ABSENT", "builtins", "collections", "json", "math", "os", "pprint", "warnings"]
 
-_log = logging.getLogger("compile_safe_log")
-
-# Call sites that raised under a `try` which could no longer catch it. They compile as native.
-raising_sites: set[tuple[str, int]] = set()
-_stale_answers: set[tuple[str, str]] = set()
+loaded = sys.modules.__getitem__
 
 
 def numpy() -> Any:
@@ -38,6 +43,36 @@ def dtensor(local: Any, mesh: Any, placements: Any, shape: Any, stride: Any) -> 
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(
         local, mesh, placements, run_check=False, shape=shape, stride=stride
     )
+
+
+def instance(
+    kind: Any, attributes: dict[str, object], base: Any = object, contents: Any = ()
+) -> Any:
+    """Rebuild an object that was made while tracing, without running its `__init__` again."""
+    made = base.__new__(kind)
+    if issubclass(base, dict):
+        for key, item in contents.items():
+            base.__setitem__(made, key, item)
+    elif base in (list, set):
+        base.__init__(made, contents)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+@contextlib.contextmanager
+def autocast(*states: tuple[str, bool, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, is_enabled, dtype in states:
+            stack.enter_context(sys.modules["torch"].autocast(device, dtype, is_enabled))
+        yield
+
+
+def unpack(values: Any, count: int) -> tuple[Any, ...]:
+    items = tuple(values)
+    if len(items) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(items)}")
+    return items
 
 
 def exception(
@@ -72,15 +107,15 @@ def eager_stack(receiver: object) -> Iterator[None]:
 
 def _cut_stack(record: logging.LogRecord) -> bool:
     heading, *frames = (record.stack_info or "").split("\n  File ")
-    own = [index for index, frame in enumerate(frames) if frame.startswith(f'"{PROGRAM_FILE}"')]
+    own = [index for index, frame in enumerate(frames) if frame.startswith(f'"{RUNNER_FILE}"')]
     if own:
         record.stack_info = "\n  File ".join([heading, *frames[own[-1] + 1 :]])
     return True
 
 
 def escaped(filename: str, line: int) -> None:
-    raising_sites.add((filename, line))
-    _log.exception(
+    _state.raising_sites.add((filename, line))
+    _state.log.exception(
         "The deferred call at %s:%d raised after the graph had run, too late for the `try` around "
         "it: this step went on as if it had not. The call is left to PyTorch from now on.",
         filename,
@@ -91,11 +126,26 @@ def escaped(filename: str, line: int) -> None:
 def check_answer(logger: Any, query: str, args: tuple[object, ...], compiled_as: object) -> None:
     """Say so when a level has changed under code that has no guards to notice it."""
     answer = getattr(logger, query)(*args)
-    call = f"{query}({', '.join(map(repr, args))})"
-    if answer != compiled_as and (logger.name, call) not in _stale_answers:
-        _stale_answers.add((logger.name, call))
-        _log.error(
-            "%s of the logger %r is now %r, but code that was compiled without guards still takes "
-            "it to be %r, and logs accordingly. Compile again, or remove the check.",
-            *(call, logger.name, answer, compiled_as),
+    if answer != compiled_as:
+        call = f"{query}({', '.join(map(repr, args))})"
+        message = (
+            f"{call} of the logger {logger.name!r} is now {answer!r}, but code that was compiled "
+            f"without guards still takes it to be {compiled_as!r}, and logs accordingly. "
+            "Compile again, or remove the check."
+        )
+        _state.report_once((logger.name, call), message, logging.ERROR)
+
+
+@_state.cached  # so that it costs nothing after a process's first step
+def check_rules(compiled_under: str) -> None:
+    """Say so when saved code is loaded under other settings than it was compiled with."""
+    try:
+        now = str(current_rules())
+    except SettingError as error:
+        now = f"that cannot be read ({error})"
+    if now != compiled_under:
+        _state.log.warning(
+            "Saved code was compiled with %s=%s, and goes on logging that way, not by this "
+            "process's setting %s. Compile and save it again to change that.",
+            *(MODE, compiled_under, now),
         )

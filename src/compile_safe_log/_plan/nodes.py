@@ -1,160 +1,199 @@
-"""The expressions and statements that a plan is written from."""
+"""The expressions and steps that a plan is built from."""
 
 from __future__ import annotations
 
-import keyword
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any
 
-from compile_safe_log._plan import helpers
-from compile_safe_log._plan.runner import Path, write_plan
+from compile_safe_log._plan.stand_ins import Path
+from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.refusals import Refusal
 
-UNKNOWN: Final[Any] = object()
-# Where an instruction is, through all the frames that were inlined to reach it.
+# Where an instruction is: the id of its code and its index, then the same for each inlining frame.
 Site = tuple[tuple[int, int], ...]
+SCALARS = (int, float, bool, str, type(None))
+
+
+class Node:
+    """An expression that gives a value when the plan runs."""
+
+    def parts(self) -> Sequence[Node]:
+        return ()
 
 
 @dataclass(eq=False)
-class Value:
-    """Python source, in pieces, that gives a value when the plan runs."""
-
-    pieces: Sequence[str | Value] = ()
-    preview: str = "<?>"  # what is known of its text without running the graph
-    refusal: Refusal | None = None  # an obstacle only if the value is deferred, not if dropped
-    literal: Any = UNKNOWN
-
-    def __post_init__(self) -> None:
-        for piece in self.pieces:
-            if isinstance(piece, Value):
-                self.refusal = self.refusal or piece.refusal
-
-    def slots(self) -> Iterator[Slot]:
-        """The inputs and earlier steps that this reads."""
-        for piece in self.pieces:
-            if isinstance(piece, Slot):
-                yield piece
-            elif isinstance(piece, Value):
-                yield from piece.slots()
-
-    def source(self, index_of: Callable[[Slot], int]) -> str:
-        return "".join(
-            f"v[{index_of(piece)}]"
-            if isinstance(piece, Slot)
-            else (piece if isinstance(piece, str) else piece.source(index_of))
-            for piece in self.pieces
-        )
+class Literal(Node):
+    value: str | bytes | int | float | None
 
 
 @dataclass(eq=False)
-class Slot(Value):
+class Helper(Node):
+    """A name in `helpers`, such as "builtins.format", or "module:name" of a loaded module."""
+
+    path: str
+
+
+@dataclass(eq=False)
+class Attribute(Node):
+    owner: Node
+    name: str
+
+    def parts(self) -> Sequence[Node]:
+        return (self.owner,)
+
+
+@dataclass(eq=False)
+class Call(Node):
+    function: Node
+    args: Sequence[Node] = ()
+    kwargs: Mapping[str, Node] = field(default_factory=dict)
+
+    def parts(self) -> Sequence[Node]:
+        return (self.function, *self.args, *self.kwargs.values())
+
+
+@dataclass(eq=False)
+class Items(Node):
+    """A list or a tuple."""
+
+    kind: type
+    items: Sequence[Node]
+
+    def parts(self) -> Sequence[Node]:
+        return self.items
+
+
+@dataclass(eq=False)
+class Pairs(Node):
+    """A dict."""
+
+    pairs: Sequence[tuple[Node, Node]]
+
+    def parts(self) -> Sequence[Node]:
+        return [part for pair in self.pairs for part in pair]
+
+
+@dataclass(eq=False)
+class Operation(Node):
+    """One of Python's operators. "[]" is a subscript, and "if" takes a test and two values."""
+
+    symbol: str
+    operands: Sequence[Node]
+
+    def parts(self) -> Sequence[Node]:
+        return self.operands
+
+
+@dataclass(eq=False)
+class Refused(Node):
+    """A value that cannot be had after the graph. That is no obstacle to dropping its call."""
+
+    refusal: Refusal
+
+
+@dataclass(eq=False, kw_only=True)
+class Slot(Node):
+    """A value that has a place in the list `v` while the plan runs."""
+
     example: Any = UNKNOWN  # a value of the same type and shape, to try operations on
+    preview: str = "<?>"  # what is known of its text without running the graph
     region: Any = None  # the tracer of the subgraph that it belongs to, if any
+    has_tensor: bool = False
+    is_inert: bool = True  # it holds no object whose methods are the user's
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Input(Slot):
-    """What the compiled code hands over: a graph output, a load from a source, or a constant."""
+    """What compiled code hands over: a traced `variable`, a load from `origin`, or else `real`."""
 
     variable: Any = None
     origin: Any = None
     real: Any = UNKNOWN
-    # Real tensors that can be seen through it, which are therefore not snapshots.
-    live_tensors: Sequence[Any] = ()
+    is_live: bool = False  # not a copy, so a tensor in it shows what the graph did later
+
+
+@dataclass(eq=False, kw_only=True)
+class Rewind(Slot):
+    """The object through which a plan sets the program's state to what it was at a call."""
 
 
 @dataclass(eq=False)
 class Step(Slot):
-    """A statement: a log call, or a value that is computed on the host for one."""
+    """A statement: a log call, a change to the program's state, or a value for one of those."""
 
+    value: Node
     path: Path = ()
     site: Site = ()
     is_call: bool = False
     must_run: bool = False
-    has_fixed_length: bool = False  # a list as long as its example, on every step
-    fields: Sequence[str] = ()  # the attributes that its result is known to have
-    outer_frames: int = 0
-    handling: Value | None = None  # the exception in whose `except` block it runs
-    context: Value | None = None  # the context manager that it runs under
+    conditions: list[Node] = field(default_factory=list)
+    follows: Step | None = None  # the last change of state that it must see
+    position: Any = None  # the last node of the graph when it was recorded
+    outer_frames: int = 0  # how many of the compiled function's callers it may look at
+    handling: Node | None = None  # the exception in whose `except` block it runs
+    context: Node | None = None  # the context manager that it runs under
     is_in_try: bool = False
-    # CPU tensors whose memory it shares, as `numpy()` does, each with its version at the time.
-    views: Sequence[tuple[Any, int]] = ()
-    conditions: list[tuple[Input, bool]] = field(default_factory=list)
+    is_stateful: bool = False  # its value depends on what the plan has done before it
+    may_get_copies: bool = True  # False if it may change the containers that it is given
+    has_fixed_length: bool = False  # it is as long as its example, on every step
+    is_iterator: bool = False  # its example is the list of its items
+    fields: Sequence[str] = ()  # the attributes that its result is known to have
+    # CPU tensors whose memory it shares, as `numpy()` does, each with the node that it dates from.
+    views: Sequence[tuple[Any, Any]] = ()
+    # For a value that depends on a branch: that branch, and what to say if the program uses it.
+    objection: tuple[tuple[int, int], Refusal] | None = None
+    live_inputs: Sequence[Input] = field(init=False)
+    refusal: Refusal | None = field(init=False)
 
-    def slots(self) -> Iterator[Slot]:
-        yield from super().slots()
-        tests = (test for test, _ in self.conditions)
-        yield from Value([self.handling or "", self.context or "", *tests]).slots()
+    def __post_init__(self) -> None:
+        slots = list(slots_in(self.value))
+        self.refusal = refusal_in(self.value)
+        self.has_tensor = any(slot.has_tensor for slot in slots)
+        self.is_inert = all(slot.is_inert for slot in slots)
+        self.live_inputs = [slot for slot in slots if isinstance(slot, Input) and slot.is_live]
 
-
-def is_literal(value: object) -> bool:
-    if type(value) is float:
-        return math.isfinite(value)
-    if type(value) is int:
-        return value.bit_length() < 1024
-    return type(value) in (str, bytes, bool, type(None))
-
-
-def literal(value: object) -> Value:
-    return Value([f"({value!r})"], str(value), literal=value)
-
-
-def sequence(opening: str, values: Iterable[Value], closing: str) -> Value:
-    values = list(values)
-    pieces = [opening, *(piece for value in values for piece in (value, ",")), closing]
-    return Value(pieces, f"{opening[-1]}{', '.join(v.preview for v in values)}{closing[0]}")
+    def reads(self) -> Iterator[Slot]:
+        surroundings = (node for node in (self.handling, self.context) if node is not None)
+        return slots_in(self.value, *surroundings, *self.conditions)
 
 
-def mapping(items: Iterable[tuple[Value, Value]]) -> Value:
-    pairs = (Value([key, ":", item], f"{key.preview}: {item.preview}") for key, item in items)
-    return sequence("{", pairs, "}")
+def walk(*roots: Node) -> Iterator[Node]:
+    """The nodes of expressions, down to their slots."""
+    queue = list(reversed(roots))
+    while queue:
+        yield (node := queue.pop())
+        queue += reversed(node.parts())
 
 
-def call(function: str | Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
-    keywords = [
-        Value([f"{name}=", value])
-        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-        else Value([f"**{{{name!r}:", value, "}"])
-        for name, value in kwargs.items()
-    ]
-    return Value([function, sequence("(", [*args, *keywords], ")")])
+def slots_in(*roots: Node) -> Iterator[Slot]:
+    return (node for node in walk(*roots) if isinstance(node, Slot))
 
 
-def attribute(owner: Value, name: str) -> Value:
-    if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
-        return Value([owner, f".{name}"])
-    return call("k.builtins.getattr", [owner, literal(name)], {})
+def refusal_in(*roots: Node) -> Refusal | None:
+    found = (node.refusal for node in walk(*roots) if isinstance(node, (Refused, Step)))
+    return next(filter(None, found), None)
 
 
-def try_out(value: Value) -> Any:
-    """Compute a value from the examples of its inputs. UNKNOWN if one of them has none."""
-    slots: list[Slot] = list(value.slots())
-    examples = [_example_of(slot) for slot in slots]
-    if value.refusal is not None or any(example is UNKNOWN for example in examples):
-        return UNKNOWN
-    index = {slot: position for position, slot in enumerate(slots)}
-    return eval(value.source(index.__getitem__), {"k": helpers, "v": examples})
-
-
-def _example_of(slot: Slot) -> Any:
-    """Never an object of the user's, whose methods must not run at compile time."""
-    if isinstance(slot, Input) and slot.example is UNKNOWN:
-        kind = slot.real if isinstance(slot.real, type) else type(slot.real)
-        is_inert = kind.__module__ in ("builtins", "torch") and slot.origin is None
-        return slot.real if is_inert and not callable(slot.real) else UNKNOWN
-    return slot.example
+def ingredients(step: Step) -> set[Step]:
+    """A step, and the steps that its value is computed from."""
+    found, queue = {step}, [step]
+    while queue:
+        parts = {slot for slot in slots_in(queue.pop().value) if isinstance(slot, Step)} - found
+        found |= parts
+        queue += parts
+    return found
 
 
 def upstream(roots: Iterable[Slot]) -> set[Slot]:
-    """The slots given, and all that they are computed from."""
+    """The slots given, and all that must be there before they can run."""
     found: set[Slot] = set()
     queue = list(roots)
     while queue:
         if (slot := queue.pop()) not in found:
             found.add(slot)
-            queue += slot.slots()
+            if isinstance(slot, Step):
+                queue += [*slot.reads(), *filter(None, [slot.follows])]
     return found
 
 
@@ -164,35 +203,22 @@ def needed_steps(steps: Sequence[Step]) -> list[Step]:
 
 
 def inputs_of(steps: Iterable[Step]) -> list[Input]:
-    slots = (slot for step in steps for slot in step.slots())
+    slots = (slot for step in steps for slot in step.reads())
     return list(dict.fromkeys(slot for slot in slots if isinstance(slot, Input)))
 
 
-def plan_for(steps: Sequence[Step], inputs: Sequence[Input]) -> str:
-    read = {slot for step in steps for slot in step.slots()}
-    results = [step for step in steps if step in read]
-    index = {slot: position for position, slot in enumerate([*inputs, *results])}
-    statements = [(step.path, _statement(step, index)) for step in steps]
-    return write_plan(statements, len(results), max(step.outer_frames for step in steps))
+def is_literal(value: Any) -> bool:
+    """Whether `repr` gives source text for it."""
+    if type(value) is float:
+        return value - value == 0
+    if type(value) is int:
+        return value.bit_length() < 1024
+    return type(value) in (str, bytes, bool, type(None))
 
 
-def _statement(step: Step, index: Mapping[Slot, int]) -> str:
-    lines = [(f"v[{index[step]}] = " if step in index else "") + step.source(index.__getitem__)]
-    if step.context is not None:
-        lines = [f"with {step.context.source(index.__getitem__)}: {lines[0]}"]
-    if step.is_in_try:
-        scope, line = step.path[-1]
-        report = f" k.escaped({scope.filename!r}, {line})"
-        lines = ["try:", f" {lines[0]}", "except k.builtins.Exception:", report]
-    if step.handling is not None:
-        error = Value([step.handling]).source(index.__getitem__)
-        lines = [
-            f"try: raise {error}",
-            "except k.builtins.BaseException as error:",
-            " error.__traceback__ = error.__traceback__.tb_next",
-            *(f" {line}" for line in lines),
-        ]
-    if step.conditions:
-        tests = (f"{'' if taken else 'not '}v[{index[test]}]" for test, taken in step.conditions)
-        lines = [f"if {' and '.join(tests)}:", *(f" {line}" for line in lines)]
-    return "\n".join(lines)
+def helper_call(path: str, *args: Node) -> Call:
+    return Call(Helper(path), args)
+
+
+def method_call(owner: Node, name: str, *args: Node) -> Call:
+    return Call(Attribute(owner, name), args)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from compile_safe_log import _state
 from compile_safe_log._plan import helpers
+from compile_safe_log._plan.rewind import Rewind
 from compile_safe_log._plan.stand_ins import Scope, callers_of, compile_stand_in
 
-# The frames of a call, the outermost first, each with its line.
-Path = tuple[tuple[Scope, int], ...]
 # A frame finds its line by a linear search, so one long function would take quadratic time.
 _LONGEST_BODY = 8
 _Steps = Sequence[tuple[Sequence[Sequence[int]], str]]
@@ -24,25 +24,15 @@ class _Program(NamedTuple):
     inner: list[Callable[..., None]]
     spare_slots: list[None]
     outer_frames: int
+    rewind_slot: int | None = None
 
 
-_programs: dict[str, _Program] = {}
-
-
-def write_plan(steps: Sequence[tuple[Path, str]], spare_slots: int, outer_frames: int) -> str:
-    """`outer_frames` is how many of the compiled function's callers a call may look at."""
-    scopes: dict[Scope, int] = {}
-    indexed = [
-        ([(scopes.setdefault(scope, len(scopes)), line) for scope, line in path], source)
-        for path, source in steps
-    ]
-    return json.dumps([list(scopes), indexed, spare_slots, outer_frames])
-
-
-def run(plan: str, values: list[Any], errors: list[BaseException] | None = None) -> None:
-    """Make a plan's calls. An error is put in `errors`, if given, for the caller to raise later."""
-    roots, inner, spare_slots, outer_frames = _programs.get(plan) or _load(plan)
+def run(plan: str, values: list[Any], later: list[BaseException | Rewind] | None = None) -> None:
+    """Make a plan's calls. What must wait for the frame's own writes is put in `later`."""
+    roots, inner, spare_slots, outer_frames, slot = _state.programs.get(plan) or _load(plan)
     values += spare_slots
+    if slot is not None:
+        values[slot] = Rewind()
     try:
         if outer_frames and (callers := callers_of(sys._getframe(1), outer_frames)):
             for root in roots:
@@ -51,20 +41,27 @@ def run(plan: str, values: list[Any], errors: list[BaseException] | None = None)
             for root in roots:
                 root(values, helpers, inner)
     except BaseException as error:
-        if errors is None:
+        if later is None:
             raise
-        errors.append(error)
+        later.append(error)
     finally:
+        if slot is not None and later is not None:
+            values[slot].undo()
+            later.append(values[slot])
         values.clear()  # a traceback that a handler keeps must not keep the tensors
 
 
-def raise_first(errors: list[BaseException]) -> None:
-    if errors:
-        raise errors.pop()
+def finish(later: list[BaseException | Rewind]) -> None:
+    """Runs once Dynamo has written the frame's changes back."""
+    if later and isinstance(later[-1], Rewind):
+        later[-1].redo()
+        later.pop()
+    if later:
+        raise later.pop()  # type: ignore[misc]
 
 
 def _load(plan: str) -> _Program:
-    scope_fields, steps, spare_slots, outer_frames = json.loads(plan)
+    scope_fields, steps, spare_slots, *rest = json.loads(plan)
     scopes = [Scope(*fields) for fields in scope_fields]
     inner: list[Callable[..., None]] = []
 
@@ -88,6 +85,6 @@ def _load(plan: str) -> _Program:
                 functions.append(FunctionType(code, scope.namespace()))
         return functions
 
-    program = _Program(functions_for(steps, 0), inner, [None] * spare_slots, outer_frames)
-    _programs[plan] = program
+    program = _Program(functions_for(steps, 0), inner, [None] * spare_slots, *rest)
+    _state.programs[plan] = program
     return program

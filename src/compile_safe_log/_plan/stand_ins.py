@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import ast
-import functools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from compile_safe_log import _state
+
 _RESUME_NAME = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+\Z")
 _DYNAMO_FILE = os.path.join("", "torch", "_dynamo", "")
 _OWN_FILE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-PROGRAM_FILE = os.path.join(os.path.dirname(__file__), "runner.py")
-
-# Globals that are not a module's, as under `exec`, by a token that no other process has.
-_namespaces: dict[str, dict[str, Any]] = {}
+RUNNER_FILE = os.path.join(os.path.dirname(__file__), "runner.py")
+_FEW_FRAMES = 20
+_ROOM_FOR_HANDLERS = 150
 
 
 class Scope(NamedTuple):
@@ -34,26 +35,33 @@ class Scope(NamedTuple):
         module, token = str(namespace.get("__name__")), ""
         if getattr(sys.modules.get(module), "__dict__", None) is not namespace:
             token = f"{os.getpid()}:{id(namespace)}"
-            _namespaces[token] = namespace
+            _state.namespaces[token] = namespace
         return cls(code.co_filename, *_names(code), module, token)
 
     def namespace(self) -> dict[str, Any]:
-        if self.token in _namespaces:
-            return _namespaces[self.token]
+        if self.token in _state.namespaces:
+            return _state.namespaces[self.token]
         if not self.token and self.module in sys.modules:
             return vars(sys.modules[self.module])
         return {"__name__": self.module}
+
+
+# The frames of a call, the outermost first, each with its line.
+Path = tuple[tuple[Scope, int], ...]
 
 
 def is_dynamo_code(code: CodeType) -> bool:
     return _DYNAMO_FILE in code.co_filename
 
 
+def original_name(name: str) -> str:
+    """The name that eager code would show, where Dynamo has renamed the rest of a function."""
+    # This runs on every step, and the first test is faster than the pattern.
+    return _RESUME_NAME.sub(r"\1", name) if name.startswith("torch_dynamo_") else name
+
+
 def _names(code: CodeType) -> tuple[str, str]:
-    """The names that eager code would show, where Dynamo has renamed the rest of a function."""
-    name = code.co_name
-    if name.startswith("torch_dynamo_"):  # this runs on every step, and is faster than the pattern
-        name = _RESUME_NAME.sub(r"\1", name)
+    name = original_name(code.co_name)
     owner, dot, _ = getattr(code, "co_qualname", "").rpartition(".")
     return name, owner + dot + name
 
@@ -78,7 +86,7 @@ def compile_stand_in(
     return code.replace(co_name=name)
 
 
-@functools.lru_cache(maxsize=4096)
+@_state.cached
 def forwarder(filename: str, name: str, qualname: str, line: int) -> CodeType:
     """Code that calls its first argument with the others."""
     return compile_stand_in(filename, name, qualname, "f, *args", [(line, "return f(*args)")])
@@ -98,4 +106,10 @@ def callers_of(frame: FrameType | None, count: int) -> list[Callable[..., Any]]:
             # A function that a break has split is on the stack once for each part.
             past_compiled_function = past_compiled_function or not _RESUME_NAME.match(code.co_name)
         frame = frame.f_back
+    if len(found) > _FEW_FRAMES:  # each stand-in is a frame more, on top of the real one
+        del found[max(_FEW_FRAMES, sys.getrecursionlimit() - _depth() - _ROOM_FOR_HANDLERS) :]
     return found[::-1]
+
+
+def _depth() -> int:
+    return sum(1 for _ in traceback.walk_stack(sys._getframe()))

@@ -1,25 +1,39 @@
-"""What a function's bytecode shows about it, without running it."""
+"""What a function's bytecode shows about it, without running it.
+
+Each answer that a decision rests on names the opcodes that it knows. Any other opcode gives the
+answer that leaves the call to PyTorch.
+"""
 
 from __future__ import annotations
 
 import dis
 import functools
 import inspect
-import sys
+import itertools
+from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType
+from typing import Any
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+from compile_safe_log import _state
+
 LRU_CACHE_WRAPPER = type(functools.cache(len))
+# A variable and the attributes that are read from it in turn: `self.log.info`.
+DottedName = tuple[str, ...]
+
+VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_COMPUTES = (*VARIABLE_LOADS, "LOAD_ATTR", "LOAD_SMALL_INT", "CALL", "BINARY_", "BUILD_", "UNARY_")
+_CATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 
 
-def python_function(target: object) -> FunctionType | None:
+def python_function(target: Any) -> FunctionType | None:
     """The function that does the work, under any bound method, partial, cache or decorator."""
     for _ in range(10):
         kind = type(target)
-        if type(target) is MethodType:
+        if kind in (MethodType, classmethod, staticmethod):
             target = target.__func__
         elif issubclass(kind, (functools.partial, functools.partialmethod)):
-            target = target.func  # type: ignore[attr-defined]
+            target = target.func
         elif kind in (FunctionType, LRU_CACHE_WRAPPER) and "__wrapped__" in vars(target):
             target = vars(target)["__wrapped__"]
         else:
@@ -27,50 +41,72 @@ def python_function(target: object) -> FunctionType | None:
     return target if type(target) is FunctionType else None
 
 
-def is_stdlib(module_name: object) -> bool:
-    return isinstance(module_name, str) and module_name.split(".")[0] in sys.stdlib_module_names
-
-
-@functools.lru_cache(maxsize=4096)
+@_state.cached
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that the code, or code nested in it, mentions."""
     nested = (names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(code.co_names).union(*nested)
 
 
-@functools.lru_cache(maxsize=1024)
+def dotted_names(instructions: Iterable[Any]) -> list[DottedName]:
+    """What the instructions read. An attribute of a computed value begins with an empty name."""
+    found: list[DottedName] = []
+    is_open = False
+    for item in instructions:
+        if item.opname.startswith(VARIABLE_LOADS):
+            names = item.argval if isinstance(item.argval, tuple) else (item.argval,)
+            found += [(name,) for name in names]
+            is_open = True
+        elif item.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            owner = found.pop() if is_open and item.opname != "LOAD_SUPER_ATTR" else ("",)
+            found.append((*owner, item.argval))
+            is_open = True
+        elif item.opname == "LOAD_CONST" and isinstance(item.argval, CodeType):
+            found += dotted_names_in(item.argval)
+            is_open = False
+        elif item.opname not in ("EXTENDED_ARG", "PUSH_NULL"):
+            is_open = False
+    return list(dict.fromkeys(found))
+
+
+@_state.cached
+def dotted_names_in(code: CodeType) -> list[DottedName]:
+    return dotted_names(dis.get_instructions(code))
+
+
+@_state.cached
 def has_raise(code: CodeType) -> bool:
     return any(instruction.opname == "RAISE_VARARGS" for instruction in dis.get_instructions(code))
 
 
-@functools.lru_cache(maxsize=1024)
+def catches(opnames: Iterable[str]) -> bool:
+    """Whether these instructions, in this order, test an exception or stop it."""
+    return any(
+        name in _CATCHES or (name == "POP_EXCEPT" and following != "RERAISE")
+        for name, following in itertools.pairwise([*opnames, ""])
+    )
+
+
+@_state.cached
 def has_except(code: CodeType) -> bool:
-    previous = ""
-    for instruction in dis.get_instructions(code):
-        pair = previous, instruction.opname
-        if pair[1] in ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"):
-            return True
-        if pair in (("PUSH_EXC_INFO", "POP_TOP"), ("POP_TOP", "POP_EXCEPT")):  # a bare `except:`
-            return True
-        previous = instruction.opname
-    return False
+    return catches(instruction.opname for instruction in dis.get_instructions(code))
 
 
 def suspends(code: CodeType) -> bool:
     return bool(code.co_flags & _SUSPENDS)
 
 
-def only_returns(code: CodeType, *constants: object) -> bool:
-    """Whether every way out of the code returns one of the constants."""
-    previous = None
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("RETURN_VALUE", "RETURN_CONST"):
-            last = instruction if instruction.opname == "RETURN_CONST" else previous
-            if last is None or last.opname not in ("LOAD_CONST", "RETURN_CONST"):
-                return False
-            if last is not instruction and instruction.is_jump_target:
-                return False
-            if not any(last.argval is constant for constant in constants):
-                return False
-        previous = instruction
-    return not suspends(code)
+def only_returns(code: CodeType, *constants: object) -> bool | None:
+    """Whether every way out returns one of the constants. None if an opcode is not known."""
+    answers: set[bool | None] = {not suspends(code)}
+    for previous, item in itertools.pairwise([None, *dis.get_instructions(code)]):
+        if item is None or not item.opname.startswith("RETURN_"):
+            continue
+        last = item if item.opname == "RETURN_CONST" or previous is None else previous
+        if last is not item and item.is_jump_target:
+            answers.add(False)
+        elif last.opname in ("LOAD_CONST", "RETURN_CONST"):
+            answers.add(any(last.argval is constant for constant in constants))
+        else:
+            answers.add(False if last.opname.startswith(_COMPUTES) else None)
+    return False if False in answers else (None if None in answers else True)

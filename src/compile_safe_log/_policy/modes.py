@@ -2,10 +2,37 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from compile_safe_log._policy.callees import LOGGING_FAMILIES
-from compile_safe_log._settings.mode_rules import DISABLE, EXCLUDE, MODE, Mode, Rules
+from compile_safe_log._policy.families import Family
+
+Mode = Literal["defer", "drop", "native"]
+
+MODE = "COMPILE_SAFE_LOG_MODE"
+DISABLE = "DISABLE_LOGS_WHILE_COMPILING"
+EXCLUDE = "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Every mode setting, parsed. Names are in lower case."""
+
+    default: Mode | None = None
+    by_name: Mapping[str, Mode] = field(default_factory=dict)
+    by_logger: Mapping[str, Mode] = field(default_factory=dict)
+    disable_logs: bool = False
+    excluded: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        """The same text for the same rules, however they were typed."""
+        items: list[str] = [self.default or ("drop" if self.disable_logs else "defer")]
+        items += sorted(f"{name}={mode}" for name, mode in self.by_name.items())
+        items += sorted(f"logger:{name}={mode}" for name, mode in self.by_logger.items())
+        if items[0] == "drop":
+            items += sorted(f"{name}=native" for name in self.excluded - self.by_name.keys())
+        return ",".join(items)
 
 
 class Choice(NamedTuple):
@@ -16,10 +43,13 @@ class Choice(NamedTuple):
     """The subject of the rule that decided: a key of `by_name`, or "logger:" and its name."""
 
 
+IGNORED_BY_TORCH = Choice("drop", "it is on PyTorch's list of ignored logging functions")
+
+
 def choose(
     rules: Rules,
-    family: str,
-    names: tuple[str, ...],
+    family: Family,
+    names: Sequence[str],
     logger_name: str | None = None,
     *,
     must_compile: bool = False,
@@ -34,15 +64,12 @@ def choose(
     if rules.default == "native":
         return _by_rule("", "native")
     if ignored_by_torch and rules.default is None and not rules.excluded.intersection(names):
-        return Choice("drop", "it is on PyTorch's list of ignored logging functions")
-    if family == "print" and not must_compile:
-        return Choice(
-            "native",
-            "print is left native by default, so that it still shows where a job hangs",
-            f"Set {MODE}=print=defer, or use a logger.",
-        )
+        return IGNORED_BY_TORCH
+    if family.native_by_default and not must_compile:
+        advice = f"Set {MODE}={names[-1]}=defer, or use a logger."
+        return Choice("native", family.native_by_default, advice)
     drops = rules.default == "drop" or (rules.default is None and rules.disable_logs)
-    if family not in LOGGING_FAMILIES or not drops:
+    if not family.is_logging or not drops:
         return Choice("defer")
     for name in rules.excluded.intersection(names):
         return Choice(

@@ -1,13 +1,17 @@
-"""The functions and methods that change nothing, and so can be computed after the graph."""
+"""The Python functions and methods that change nothing, and so can be computed after the graph."""
 
 from __future__ import annotations
 
 import builtins
+import collections
 import enum
 import json
 import math
+import os
 import pprint
 import sys
+import time
+from typing import NamedTuple
 
 
 class Kind(enum.Enum):
@@ -16,35 +20,62 @@ class Kind(enum.Enum):
     NUMBER = enum.auto()  # makes a number of a tensor or of another number
     DERIVED = enum.auto()  # worth putting off only if an operand is, or would need a guard
     SUMMARY = enum.auto()  # like DERIVED, and the items of a container count as operands
+    FIXED = enum.auto()  # asks for something that cannot change during a graph
+    GAUGE = enum.auto()  # reads a clock or a memory figure, which would be another after the graph
+
+
+class PureFunction(NamedTuple):
+    path: str  # from the plan's helpers
+    kind: Kind
+
+
+def _public(owner: object) -> str:
+    return " ".join(n for n in dir(owner) if n[0] != "_" and callable(getattr(owner, n)))
 
 
 _FUNCTIONS = {
-    id(getattr(module, name)): (f"k.{module.__name__}.{name}", kind)
+    id(getattr(module, name)): PureFunction(f"{module.__name__}.{name}", kind)
     for module, kind, names in (
         (builtins, Kind.TEXT, "str repr ascii format"),
         (json, Kind.TEXT, "dumps"),
         (pprint, Kind.TEXT, "pformat"),
         (builtins, Kind.NUMBER, "float int bool complex"),
-        (math, Kind.NUMBER, "exp log log2 log10 sqrt pow floor ceil isnan isinf isfinite"),
-        (builtins, Kind.DERIVED, "abs round pow divmod len any all hex bin"),
-        (builtins, Kind.DERIVED, "list tuple dict set zip enumerate map reversed"),
-        (builtins, Kind.SUMMARY, "min max sum sorted"),
+        (math, Kind.NUMBER, _public(math)),
+        (builtins, Kind.DERIVED, "abs round pow divmod len hex bin oct chr ord type isinstance"),
+        (builtins, Kind.DERIVED, "list tuple dict set frozenset zip enumerate map filter reversed"),
+        (builtins, Kind.SUMMARY, "min max sum sorted any all"),
+        (collections, Kind.DERIVED, "OrderedDict Counter"),
+        (os, Kind.FIXED, "getpid"),
+        (time, Kind.GAUGE, "time perf_counter monotonic process_time thread_time"),
+        (time, Kind.GAUGE, "time_ns perf_counter_ns monotonic_ns process_time_ns thread_time_ns"),
     )
     for name in names.split()
 }
-_NUMPY_SUMMARIES = ("mean", "std", "median", "percentile", "sum", "min", "max", "round", "exp")
+_SUMMARIES = "mean std var median percentile quantile sum min max argmin argmax round exp log sqrt"
+_MEMORY = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved mem_get_info"
+# Of modules that the package does not import.
+_LOADED_FUNCTIONS = [
+    (module, name, kind)
+    for module, kind, names in (
+        ("numpy", Kind.SUMMARY, f"{_SUMMARIES} isnan isfinite any all"),
+        ("socket", Kind.FIXED, "gethostname"),
+        ("threading", Kind.FIXED, "get_ident get_native_id"),
+        ("resource", Kind.GAUGE, "getrusage"),
+        ("torch.cuda", Kind.GAUGE, f"{_MEMORY} memory_stats memory_summary"),
+        ("torch.accelerator", Kind.GAUGE, _MEMORY),
+    )
+    for name in names.split()
+]
 
-TENSOR_METHODS = frozenset({"item", "tolist", "numpy", "cpu", "nonzero", "unique"})
 TEXT_METHODS = frozenset({"format", "format_map", "join"})
-# Of strings, lists, arrays and tensors.
+_ARRAY_METHODS = f"{_SUMMARIES} any all astype flatten ravel squeeze reshape tolist item argsort"
+# Every method of the types that cannot change, and those that only read of the types that can.
 PURE_METHODS = frozenset(
-    {"upper", "lower", "title", "capitalize", "strip", "lstrip", "rstrip", "replace", "split"}
-    | {"ljust", "rjust", "center", "zfill", "removeprefix", "removesuffix", "splitlines"}
-    | {"startswith", "endswith", "count"}
-    | {"round", "mean", "sum", "min", "max", "std", "astype", "flatten", "ravel", "squeeze"}
-    | {"detach", "float", "double", "abs", "norm", "numel", "size", "any", "all"}
-    | TENSOR_METHODS
-    | TEXT_METHODS
+    " ".join([*map(_public, (str, int, float, tuple, frozenset)), _ARRAY_METHODS]).split()
+) | {"keys", "values", "items", "get", "most_common"}
+# What a tensor, an array, a type or a named result is asked, without a call.
+PURE_FIELDS = frozenset(
+    {"shape", "dtype", "device", "ndim", "T", "real", "imag", "values", "indices", "__name__"}
 )
 
 
@@ -56,12 +87,10 @@ def is_plain_exception(kind: object) -> bool:
     return not any("__init__" in names or "__new__" in names for names in own)
 
 
-def pure_function(function: object) -> tuple[str, Kind] | None:
-    """How a plan refers to a function, and its kind, if it is one of these."""
+def pure_function(function: object) -> PureFunction | None:
     if id(function) in _FUNCTIONS:
         return _FUNCTIONS[id(function)]
-    if numpy := sys.modules.get("numpy"):
-        for name in _NUMPY_SUMMARIES:
-            if function is getattr(numpy, name):
-                return f"k.numpy().{name}", Kind.SUMMARY
+    for module, name, kind in _LOADED_FUNCTIONS:
+        if getattr(sys.modules.get(module), "__dict__", {}).get(name, _FUNCTIONS) is function:
+            return PureFunction(f"{module}:{name}", kind)
     return None

@@ -10,10 +10,14 @@ class Refusal(Exception):
         self.advice = advice
 
 
-def changed_object(name: str) -> Refusal:
+class BranchRefusal(Refusal):
+    """The fault is not with a log call: the branch around it does something else as well."""
+
+
+def changed_tensor() -> Refusal:
     return Refusal(
-        f"it can see {name} that the compiled code changes, and would see it in the wrong state",
-        "Log the fields that you need, not the object that holds them.",
+        "it can see a tensor that the compiled code changes later, and would see the wrong state",
+        "Log the tensor itself, not the object that holds it.",
     )
 
 
@@ -21,6 +25,28 @@ def unsupported_value(name: str) -> Refusal:
     return Refusal(
         f"an argument ({name}) is made inside the compiled code and cannot be copied as it is",
         "Log its fields, or tensors, numbers, text and containers of those.",
+    )
+
+
+def unsupported_tensor(what: str) -> Refusal:
+    return Refusal(
+        f"it is given {what}, and a copy might fail or differ",
+        "Log a plain summary of it, such as its shape or its norm.",
+    )
+
+
+def unsupported_state(name: str) -> Refusal:
+    return Refusal(
+        f"the compiled code has changed or stored {name}, which a filter, a handler or an argument "
+        "could look at and would see in the wrong state",
+        "Log before that change, or make it outside the compiled code.",
+    )
+
+
+def lost_write(name: str) -> Refusal:
+    return Refusal(
+        f"the compiled code changes a {name}, which PyTorch does only where the graph breaks",
+        "Use a plain set.",
     )
 
 
@@ -35,6 +61,20 @@ def cannot_format() -> Refusal:
     return Refusal("formatting its message raises an exception", "Correct the format.")
 
 
+def simulated_exception() -> Refusal:
+    return Refusal(
+        "it can see an exception that Dynamo has simulated, whose text may not be Python's",
+        "Log a text of your own, and leave the exception unnamed.",
+    )
+
+
+def gauge() -> Refusal:
+    return Refusal(
+        "it reads a clock or a memory figure, which means nothing inside a graph",
+        "Measure around the compiled call.",
+    )
+
+
 def inside(place: str) -> Refusal:
     return Refusal(
         f"it is {place}, where a deferred call would not run when and as often as it should",
@@ -42,10 +82,31 @@ def inside(place: str) -> Refusal:
     )
 
 
-def inside_cache() -> Refusal:
+def past_generator() -> Refusal:
     return Refusal(
-        "it is in a cached function that returns a value, and Dynamo ignores the cache",
-        "Move the call into a cached function of its own that returns nothing.",
+        "it looks up the stack from a generator, whose callers Dynamo does not keep",
+        "Leave out `stacklevel` and `stack_info` there.",
+    )
+
+
+def inside_cache(obstacle: str) -> Refusal:
+    return Refusal(
+        f"it is in a cached function that {obstacle}, and Dynamo ignores the cache",
+        "Move the call into a cached function of its own that does nothing but log text.",
+    )
+
+
+def branch_does_more(obstacle: str, filename: str, line: int) -> Refusal:
+    return BranchRefusal(
+        f"the branch does more than log: at {filename}:{line} it {obstacle}",
+        "Give the log line a test of its own, and write the rest with torch.where or torch.cond.",
+    )
+
+
+def joins_collective(keyword: str) -> Refusal:
+    return Refusal(
+        f"with {keyword} it waits for the other ranks, so it must keep its place among collectives",
+        f"Leave out {keyword}, or make the call outside the compiled code.",
     )
 
 

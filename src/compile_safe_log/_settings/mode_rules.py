@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import logging
 import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, cast, get_args
+from typing import cast, get_args
 
+from compile_safe_log import _state
+from compile_safe_log._policy.families import rule_names
+from compile_safe_log._policy.modes import DISABLE, EXCLUDE, MODE, Mode, Rules
 from compile_safe_log._settings.values import (
     Setting,
     SettingError,
@@ -20,36 +21,15 @@ from compile_safe_log._settings.values import (
     unquote,
 )
 
-Mode = Literal["defer", "drop", "native"]
+__all__ = ["DISABLE", "EXCLUDE", "MODE", "Rules"]
 
-MODE = "COMPILE_SAFE_LOG_MODE"
-DISABLE = "DISABLE_LOGS_WHILE_COMPILING"
-EXCLUDE = "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE"
+STRICT = "COMPILE_SAFE_LOG_STRICT"
 
 _ARGUMENT_NAMES = {MODE: "mode", DISABLE: "disable_logs", EXCLUDE: "exclude_methods"}
 _ALIASES = {"warnings.warn": "warnings", "tqdm.write": "tqdm", "builtins.print": "print"}
-_KNOWN_NAMES = (
-    *("debug", "info", "warning", "warn", "error", "exception", "critical", "fatal", "log"),
-    *("isEnabledFor", "getEffectiveLevel", "hasHandlers", "getLogger", "getChild"),
-    *("debug_once", "info_once", "warning_once", "warning_advice", "trace", "success"),
-    *("logging", "loguru", "structlog", "accelerate"),
-    *("warnings", "print", "tqdm", "deferred", "recorder"),
-)
-
-
-@dataclass(frozen=True)
-class Rules:
-    """Every mode setting, parsed. Names are in lower case."""
-
-    default: Mode | None = None
-    by_name: Mapping[str, Mode] = field(default_factory=dict)
-    by_logger: Mapping[str, Mode] = field(default_factory=dict)
-    disable_logs: bool = False
-    excluded: frozenset[str] = frozenset()
-
-
-# What `install()` was given, as the text of the variable that each argument overrides.
-_arguments: dict[str, str] = {}
+# The branches that only eager code takes, and the helpers that transformers adds to each logger.
+HIDDEN = "hidden"
+_KNOWN_NAMES = (*rule_names(), HIDDEN, "debug_once", "info_once", "warning_once", "warning_advice")
 
 
 def set_arguments(
@@ -70,16 +50,17 @@ def set_arguments(
     given = {MODE: mode, DISABLE: disable_logs, EXCLUDE: exclude_methods}
     arguments = {name: str(value) for name, value in given.items() if value is not None}
     _parse(*_sources(arguments))
-    _arguments.clear()
-    _arguments.update(arguments)
-
-
-def clear_arguments() -> None:
-    _arguments.clear()
+    _state.arguments.clear()
+    _state.arguments.update(arguments)
 
 
 def current_rules() -> Rules:
-    return _parse(*_sources(_arguments))
+    return _parse(*_sources(_state.arguments))
+
+
+def is_strict() -> bool:
+    """Whether a fault of the package is raised, rather than survived."""
+    return parse_switch(STRICT, os.environ.get(STRICT, ""))
 
 
 def known_names() -> frozenset[str]:
@@ -89,10 +70,11 @@ def known_names() -> frozenset[str]:
 
 def describe() -> list[Setting]:
     current_rules()
+    is_strict()
     settings = []
-    for variable, default in ((MODE, "defer"), (DISABLE, "0"), (EXCLUDE, "")):
-        if variable in _arguments:
-            settings.append(Setting(variable, _arguments[variable], "install()"))
+    for variable, default in ((MODE, "defer"), (DISABLE, "0"), (EXCLUDE, ""), (STRICT, "0")):
+        if variable in _state.arguments:
+            settings.append(Setting(variable, _state.arguments[variable], "install()"))
         elif variable in os.environ:
             settings.append(Setting(variable, os.environ[variable], "environment"))
         else:
@@ -110,7 +92,7 @@ def _sources(arguments: Mapping[str, str]) -> list[tuple[str, str]]:
     ]
 
 
-@functools.lru_cache(maxsize=8)  # which also shows each warning once
+@_state.cached  # which also shows each warning once
 def _parse(mode: tuple[str, str], disable: tuple[str, str], exclude: tuple[str, str]) -> Rules:
     default = None
     by_name: dict[str, Mode] = {}

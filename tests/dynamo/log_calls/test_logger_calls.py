@@ -409,7 +409,10 @@ def test_methods_that_do_not_log_are_left_alone(monkeypatch):
         log.quiet()
         return y + log.getEffectiveLevel()
 
-    assert_faithful(step, reset=lambda: log.setLevel(logging.NOTSET), why="uses its result")
+    assert_faithful(
+        step,
+        reset=lambda: log.setLevel(logging.NOTSET),
+    )
 
 
 def test_threads_get_their_own_records():

@@ -8,7 +8,15 @@ import warnings
 
 import pytest
 import torch
-from compile_support import assert_deferred, assert_faithful, journal, log, needs_torch, run
+from compile_support import (
+    assert_deferred,
+    assert_faithful,
+    assert_left_to_eager,
+    journal,
+    log,
+    needs_torch,
+    run,
+)
 
 import compile_safe_log
 
@@ -31,7 +39,7 @@ def test_an_object_that_has_been_changed(show):
         box.content.content = 0
         return x + 1
 
-    assert_faithful(step, why="wrong state")
+    assert_deferred(step)
 
 
 def test_an_object_that_is_changed_only_afterwards_is_deferred():
@@ -67,7 +75,7 @@ def test_an_object_that_is_made_in_the_frame():
         stats.total = None
         return x + 1
 
-    assert_faithful(step, why="made inside")
+    assert_deferred(step)
 
 
 PHASE = "idle"
@@ -87,7 +95,7 @@ def test_a_filter_that_reads_what_the_frame_sets():
         PHASE = "idle"
         return x + 1
 
-    assert_faithful(step, why="wrong state")
+    assert_deferred(step)
 
 
 def test_an_adapter_whose_context_the_frame_sets():
@@ -99,7 +107,7 @@ def test_an_adapter_whose_context_the_frame_sets():
         adapter.extra["layer"] = None
         return x + 1
 
-    assert_faithful(step)
+    assert_deferred(step)
 
 
 def test_a_deferred_method_whose_object_has_been_changed():
@@ -118,7 +126,7 @@ def test_a_deferred_method_whose_object_has_been_changed():
         meter.count = 0
         return x + 1
 
-    assert_faithful(step, why="wrong state")
+    assert_deferred(step)
 
 
 def guarded(x):
@@ -154,7 +162,7 @@ def test_a_call_in_a_try_that_may_raise(spoil, steps_before):
         spoil()
         yield (torch.ones(2),)
 
-    assert_faithful(guarded, calls)
+    assert_faithful(guarded, calls, why="could not catch")
 
 
 def test_a_call_in_a_try_that_raises_unexpectedly_is_reported_then_native(caplog):
@@ -177,7 +185,7 @@ def test_an_argument_that_may_raise_in_a_try():
             return x - 1
         return x + 1
 
-    assert_faithful(step)
+    assert_left_to_eager(step)
 
 
 @needs_torch("2.13")
@@ -251,7 +259,7 @@ def test_a_warning_inside_catch_warnings():
             warnings.warn("kept inside", stacklevel=1)
         return x + 1
 
-    assert assert_faithful(step).messages == ["", ""]
+    assert assert_faithful(step, why="redirects or can read warnings").messages == ["", ""]
 
 
 def test_print_inside_a_redirect():
@@ -263,7 +271,7 @@ def test_print_inside_a_redirect():
             print("kept inside")
         return x + 1
 
-    assert assert_faithful(step).messages == ["", ""]
+    assert assert_left_to_eager(step).messages == ["", ""]
 
 
 def test_print_to_an_object_that_the_program_reads():
@@ -292,7 +300,7 @@ def test_a_generator_that_is_returned():
         log.info("returned")
         return list(generator)
 
-    assert_faithful(lambda x: parts(x + 1), after=consume)
+    assert_faithful(lambda x: parts(x + 1), after=consume, why="in a generator")
 
 
 def test_records_before_a_raise_in_the_frame():
@@ -301,7 +309,7 @@ def test_records_before_a_raise_in_the_frame():
         log.error("bad %s", y)
         raise ValueError("bad")
 
-    assert_faithful(step)
+    assert_left_to_eager(step)
 
 
 @pytest.mark.parametrize("settings", [{"mode": "drop,info=native"}, {"exclude_methods": "info"}])
@@ -311,7 +319,7 @@ def test_the_insides_of_a_native_call_are_not_dropped(settings):
         return x * 2
 
     compile_safe_log.install(disable_logs=True, **settings)
-    assert_faithful(step)
+    assert_faithful(step, why="info")
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -337,8 +345,8 @@ def test_order_across_breaks_in_callees(nested):
 
 def test_fullgraph_says_why_a_call_is_native():
     def step(x):
-        log.info("%s", Box(x))
+        log.info("%s", lambda: x)
         return x + 1
 
-    with pytest.raises(Exception, match=r"left this call to PyTorch: an argument \(Box\)"):
+    with pytest.raises(Exception, match=r"left this call to PyTorch: an argument \(function\)"):
         run(step, backend="eager", fullgraph=True)

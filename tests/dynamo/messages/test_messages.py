@@ -12,6 +12,7 @@ from compile_support import (
     assert_deferred,
     assert_dropped,
     assert_faithful,
+    assert_left_to_eager,
     log,
     needs_torch,
     operations,
@@ -198,7 +199,6 @@ def test_sizes_are_not_specialised(message):
         ["v = x.sum().item()", "log.info(v)", "return x * v"],
         ["v = f'{x}'", "log.info(v)", "return x + 1, v"],
         ["v = '{}'.format(x)", "log.info('text')", "x.mul_(2)", "return x + 1, v"],
-        ["v = f'{x}'", "x.mul_(2)", "log.info(v)", "return x + 1, v"],
         ["v = x.numpy()", "x.mul_(2)", "log.info('%s', v)", "return x + 1"],
         ["v = x.tolist()", "v.append(1)", "log.info(v)", "return x + 1"],
         ["v = x.tolist()", "w = v", "v += [1]", "log.info(w)", "return x + 1"],
@@ -214,6 +214,10 @@ def test_sizes_are_not_specialised(message):
 )
 def test_values_that_the_program_uses_too(body):
     assert_faithful(define(body))
+
+
+def test_text_that_is_logged_and_returned_after_its_tensor_has_changed():
+    assert_left_to_eager(define(["v = f'{x}'", "x.mul_(2)", "log.info(v)", "return x + 1, v"]))
 
 
 def test_a_value_that_the_program_stores():

@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 import wrapt
-from compile_support import assert_deferred, assert_faithful, journal, log, python
+from compile_support import assert_deferred, journal, log, python, run
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.testing import CompileCounter
@@ -112,7 +112,8 @@ def test_uninstall_under_a_patch_of_someone_elses(monkeypatch):
             lambda self, fn, args, kwargs: ours(self, fn, args, kwargs),
         )
         compile_safe_log.uninstall()
-        assert assert_faithful(step).breaks
+        got = run(step, backend="eager")
+        assert (got.messages, bool(got.breaks)) == (run(step).messages, True)
     InstructionTranslatorBase.call_function = ours.__wrapped__
     compile_safe_log.install()
     assert_deferred(step)
@@ -126,15 +127,14 @@ def test_a_changed_seam_is_reported_once(monkeypatch, caplog, method, seam, stil
     compile_safe_log.uninstall()
     original = getattr(OutputGraph, method)
     with monkeypatch.context() as patch:
-        patch.setattr(activation, "_reported", set())
         patch.setattr(OutputGraph, method, lambda *args, **kwargs: original(*args, **kwargs))
         for _ in range(2):
-            compile_safe_log.uninstall()
             compile_safe_log.install()
         (report,) = (r for r in caplog.records if r.name == "compile_safe_log")
         assert report.levelno == logging.WARNING
         assert f"{seam!r} seam" in report.getMessage()
         assert method in report.getMessage()
         assert not next(s for s in activation.seam_states() if s.name == seam).active
-        assert bool(assert_faithful(step).breaks) != still_defers
+        got = run(step, backend="eager")
+        assert (got.messages, bool(got.breaks)) == (run(step).messages, not still_defers)
         compile_safe_log.uninstall()

@@ -104,11 +104,24 @@ def test_a_level_change_takes_effect_without_guards():
 
 
 @has_guard_filters
-def test_a_stale_level_check_without_guards_is_reported(caplog):
+def test_a_level_check_around_a_log_call_follows_the_level_without_guards():
     def step(x):
         if log.isEnabledFor(logging.DEBUG):
-            log.debug("%s", x.sum())
+            log.warning("%s", x.sum())
         return x + 1
+
+    compiled = without_guards(step)
+    with journal() as seen:
+        compiled(torch.ones(1))
+        log.setLevel(logging.DEBUG)
+        compiled(torch.ones(2) * 2)
+    assert seen.messages == ["tensor(4.)"]
+
+
+@has_guard_filters
+def test_a_stale_level_check_without_guards_is_reported(caplog):
+    def step(x):
+        return x * 2 if log.isEnabledFor(logging.DEBUG) else x + 1
 
     compiled = without_guards(step)
     compiled(torch.ones(1))

@@ -1,223 +1,304 @@
-"""Capture a traced value as it is now, as an expression that gives it back after the graph."""
+"""Capture a traced value as it is now, as an expression that gives it back after the graph.
+
+A tensor, and whatever the frame has made, is copied. An object from outside the frame is handed
+over itself, and `writes` shows the call the changes that the frame has made to it so far.
+"""
 
 from __future__ import annotations
 
 import collections
 import enum
+import sys
 import types
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.variables.lazy import LazyVariableTracker
 
-from compile_safe_log._dynamo.capture import tensors
-from compile_safe_log._dynamo.capture.mutations import is_changed, reach_from
-from compile_safe_log._dynamo.tracing.speculative import HostValue, MethodReference
+from compile_safe_log._dynamo.capture import exceptions
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
+from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
+from compile_safe_log._dynamo.tracing import purity, tensor_copies
+from compile_safe_log._dynamo.tracing.call_stack import site_of
+from compile_safe_log._dynamo.tracing.speculative import is_host, is_method
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._dynamo.tracing.variables import (
-    is_a,
-    is_unread,
-    items_of,
-    real_value,
-    settled,
-)
+from compile_safe_log._plan import nodes
 from compile_safe_log._plan.nodes import (
-    UNKNOWN,
+    SCALARS,
+    Attribute,
+    Call,
+    Helper,
     Input,
-    Value,
-    attribute,
-    call,
-    is_literal,
-    literal,
-    mapping,
-    sequence,
-    try_out,
+    Items,
+    Literal,
+    Node,
+    Pairs,
+    Refused,
+    helper_call,
+    method_call,
 )
 from compile_safe_log._policy import refusals
+from compile_safe_log._policy.evidence import UNKNOWN
+from compile_safe_log._policy.operations import Kind, pure_function
 
-_BRACKETS: dict[type, tuple[str, str]] = {
-    list: ("[", "]"),
-    tuple: ("(", ")"),
-    set: ("k.builtins.set((", "))"),
-    frozenset: ("k.builtins.frozenset((", "))"),
-    torch.Size: ("k.size(", ")"),
-    slice: ("k.builtins.slice(", ")"),
-}
 _VIEWS = {type({}.keys()): "keys", type({}.values()): "values", type({}.items()): "items"}
-_IMMUTABLE = (
-    *(int, float, complex, str, bytes, range, type, enum.Enum, type(...)),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-    *(types.BuiltinFunctionType, types.FunctionType, types.ModuleType),
+_MUTABLE = (list, dict, set, collections.deque)
+_INERT = (
+    *(*SCALARS, complex, bytes, range, type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 )
-_MAX_DEPTH = 20  # also ends a container that holds itself
+_IMMUTABLE = (type, enum.Enum, types.BuiltinFunctionType, types.FunctionType, types.ModuleType)
+_DEEPEST = 20
+_IS_HEAP_TYPE = 1 << 9
 
 
-def constant(value: object) -> Value:
-    if is_literal(value):
-        return literal(value)
-    return Input(preview=str(value) if isinstance(value, _IMMUTABLE) else "<?>", real=value)
+class Purpose(enum.Enum):
+    CALL = enum.auto()  # a handler may keep the value, and a deferred function may change it
+    VALUE = enum.auto()  # something is computed from it, which may hold on to it
+    READ = enum.auto()  # it is turned into text or numbers at once
+    STATE = enum.auto()  # the frame has stored it where others can look: its tensors are not copied
+
+
+class _References(dict[tuple[Source, int], Input]):
+    """So that an object is loaded once, however many calls get it."""
+
+
+def constant(value: object) -> Node:
+    if nodes.is_literal(value):
+        return Literal(value)  # type: ignore[arg-type]
+    if (known := pure_function(value)) and known.kind is not Kind.GAUGE:
+        return Helper(known.path)
+    is_inert = _is_inert(value)
+    example, preview = (value, str(value)) if is_inert else (UNKNOWN, "<?>")
+    return Input(preview=preview, example=example, is_inert=is_inert, real=value)
+
+
+def reference(trace: Trace, value: object, source: Source, *, is_live: bool = True) -> Input:
+    """An object from outside the frame. Unless `is_live`, the call reads no tensor through it."""
+    is_inert = _is_inert(value)
+    item = Input(
+        example=value if is_inert else UNKNOWN,
+        preview=f"<{type(value).__name__}>",
+        is_inert=is_inert,
+        origin=source,
+        real=value,
+        is_live=is_live and type(value) not in _INERT,
+    )
+    return trace.part(_References).setdefault((source, id(value) + item.is_live), item)
 
 
 class Capture:
-    def __init__(self, trace: Trace, tx: Any, *, may_be_kept: bool = True) -> None:
-        """`may_be_kept` is False if the values are turned into text or numbers at once."""
+    def __init__(self, trace: Trace, tx: Translator, purpose: Purpose) -> None:
         self.trace = trace
         self.tx = tx
-        self.may_be_kept = may_be_kept
-        self._depth = 0
+        self.purpose = purpose
+        self.copied: list[Variable] = []  # the objects whose contents it has read
+        self._open: list[Variable] = []
+        self._copies_containers = site_of(tx) in trace.memory.copies_containers
 
-    def __call__(self, variable: Any) -> Value:
-        if self._depth == _MAX_DEPTH:
-            return Value(refusal=refusals.unsupported_value("a deeply nested container"))
-        self._depth += 1
+    def __call__(self, variable: Variable) -> Node:
+        variable = settled(variable)
+        if len(self._open) == _DEEPEST or any(variable is other for other in self._open):
+            return Refused(refusals.unsupported_value("a deeply nested container"))
+        self._open.append(variable)
         try:
-            return self._capture(settled(variable))
+            return self._capture(variable)
         finally:
-            self._depth -= 1
+            self._open.pop()
 
-    def by_reference(self, value: object, source: Any) -> Value:
-        """An object from outside the frame. The plan runs before the frame's changes to it."""
-        reach = reach_from(self.trace, value)
-        if is_changed(self.trace, reach):
-            return Value(refusal=refusals.changed_object(f"state of a {type(value).__name__}"))
-        is_scalar = type(value) in (int, float, bool, str, type(None))
-        item = Input(
-            example=value if is_scalar else UNKNOWN,
-            preview=f"<{type(value).__name__}>",
-            origin=source,
-            real=value,
-            live_tensors=reach.tensors,
-        )
-        return self.trace.references.setdefault((source, id(value)), item)
+    def call(
+        self, function: Node, args: Iterable[Variable], kwargs: Mapping[str, Variable]
+    ) -> Call:
+        return Call(function, [*map(self, args)], {n: self(item) for n, item in kwargs.items()})
 
-    def _capture(self, variable: Any) -> Value:
-        if is_a(variable, HostValue):
-            if any(fake._version != version for fake, version in variable.step.views):
+    def _capture(self, variable: Variable) -> Node:
+        if is_host(variable):
+            if any(self._is_written(*view) for view in variable.step.views):
                 variable.realize()
-            step: Value = variable.step
-            return step
-        if is_a(variable, MethodReference):
-            return attribute(self(variable.receiver), variable.method_name)
-        if is_unread(variable):
-            value = real_value(variable)
-            whole = self.by_reference(value, variable.source)
-            has_tensors = isinstance(whole, Input) and bool(whole.live_tensors)
-            can_copy = isinstance(value, (torch.Tensor, list, tuple, dict, set, collections.deque))
-            if not (can_copy and (whole.refusal or has_tensors)) and not _is_array(value):
-                return whole
-        if is_a(variable, LazyVariableTracker):
-            arguments = getattr(variable._cache, "args", None)
-            if arguments is not None:  # arithmetic that Dynamo itself has put off
-                return call(constant(variable._cache.op), [*map(self, arguments)], {})
-            variable = variable.realize()
-        if is_a(variable, variables.NumpyNdarrayVariable):
-            return tensors.of_array(self.trace, self.tx, variable)
-        if is_a(variable, variables.TensorVariable):
-            return tensors.of_tensor(self, variable)
-        if is_a(variable, variables.SymNodeVariable):
-            return tensors.of_number(self.trace, self.tx, variable)
-        if is_a(variable, variables.StringFormatVariable):
-            kwargs = {name: self(item) for name, item in variable.sym_kwargs.items()}
-            template = attribute(literal(variable.format_string), "format")
-            text = call(template, [*map(self, variable.sym_args)], kwargs)
-            try:
-                try_out(text)
-            except Exception:
-                return Value(refusal=refusals.cannot_format())
-            return text
+            return variable.step
+        if is_method(variable):
+            if variable.after is not None:
+                return Refused(refusals.unsupported_value("a method of super()"))
+            return Attribute(self(variable.receiver), variable.method_name)
+        if variables.is_unread(variable) and not self._needs_copy(value := real_value(variable)):
+            if pure_function(value) is None:
+                return reference(self.trace, value, variable.source)
+        elif arithmetic := variables.put_off_arithmetic(variable):
+            function = Input(example=arithmetic[0], real=arithmetic[0])
+            return self.call(function, arithmetic[1], {})
+        variable = variable.realize()
+        if is_a(variable, names.Tensor):
+            return self._tensor(variable)
+        if is_a(variable, names.SymNumber):
+            return tensor_copies.copy_number(self.trace, self.tx, variable)
+        if is_a(variable, names.PutOffText):
+            template = Attribute(Literal(field(variable, "format_string")), "format")
+            return self.call(template, field(variable, "sym_args"), field(variable, "sym_kwargs"))
         return self._object(variable)
 
-    def _object(self, variable: Any) -> Value:
-        kind = _python_type(variable)
-        value = real_value(variable)
-        is_plain = kind is None or not issubclass(kind, (list, tuple, dict, set, frozenset))
-        if is_a(variable, variables.ConstantVariable) and is_plain and variable.source is None:
+    def _is_written(self, fake: object, since: Any) -> bool:
+        return purity.is_written_since(self.trace.output, since, [fake])
+
+    def _needs_copy(self, value: object) -> bool:
+        """Whether an unread value from outside is better traced than handed over."""
+        if self.purpose is Purpose.STATE:
+            return False
+        if isinstance(value, torch.Tensor):
+            return not tensor_copies.why_not_copied(value, type(value))
+        is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+        return is_array or (self._copies_containers and isinstance(value, (*_MUTABLE, tuple)))
+
+    def _tensor(self, variable: Variable) -> Node:
+        trace, tx, fake = self.trace, self.tx, variables.fake_of(variable)
+        is_array = is_a(variable, names.Array)
+        obstacle = "" if is_array else tensor_copies.why_not_copied(fake, variable.python_type())
+        if is_array and isinstance(
+            real := self._real_object(variable), sys.modules["numpy"].generic
+        ):
+            # Dynamo takes a NumPy scalar for an array, which prints differently.
+            return reference(trace, real, variable.source, is_live=False)
+        if self.purpose is Purpose.STATE:
+            is_outside = variable.as_proxy().node.graph is trace.output.tracers[0].graph
+            if not is_outside or names.is_transformed_tensor(fake):
+                return Refused(refusals.unsupported_value("a tensor of a subgraph"))
+            return Input(preview="<tensor>", has_tensor=True, variable=variable)
+        if is_array and trace.region is not None:
+            return Refused(refusals.inside("given a NumPy array in a subgraph"))
+        if is_array:
+            return tensor_copies.as_output(trace, variable.call_method(tx, "copy", [], {}))
+        if obstacle:
+            trace.spare_nodes.append(variable.as_proxy().node)
+            real = self._real_object(variable)
+            if real is UNKNOWN:
+                return Refused(refusals.unsupported_tensor(obstacle))
+            return reference(trace, real, variable.source)
+        if purity.is_dtensor(fake):
+            # Cloning a DTensor of partial sums would reduce it, so only the local part is copied.
+            local, *shape = (
+                self(variable.call_method(tx, name, [], {}))
+                for name in ("to_local", "size", "stride")
+            )
+            layout = (Input(real=part) for part in (fake.device_mesh, tuple(fake.placements)))
+            return helper_call("dtensor", local, *layout, *shape)
+        copy = tensor_copies.copy_tensor(trace, tx, variable)
+        is_number = is_a(variable, names.NumberAsTensor) and field(variable, "need_unwrap")
+        if is_number and not is_a(copy.variable, names.NumberAsTensor):
+            return method_call(copy, "item")
+        if self.purpose is not Purpose.READ and fake.device.type != "cpu":
+            # CUDA graphs overwrite their outputs on the next step, and a handler may keep them.
+            return method_call(copy, "clone")
+        return copy
+
+    def _object(self, variable: Variable) -> Node:
+        kind, value = variables.python_type(variable), real_value(variable)
+        is_outside = variable.source is not None and not variables.is_new(variable)
+        if is_a(variable, names.Constant) and (_is_inert(value) or not is_outside):
             return constant(value)
-        if is_a(variable, variables.ConstantVariable) and is_literal(value):
-            return literal(value)
-        if kind is not None and (copy := self._container(variable, kind)) is not None:
+        if kind is None:
+            return Refused(refusals.unsupported_value("an object"))
+        keeps_identity = self.purpose in (Purpose.CALL, Purpose.STATE) and issubclass(
+            kind, _MUTABLE
+        )
+        if is_outside and keeps_identity and not self._copies_containers:
+            if (real := self._real_object(variable)) is not UNKNOWN:
+                return reference(self.trace, real, variable.source)
+        if (copy := self._container(variable, kind)) is not None:
             return copy
-        if "New" in type(variable.mutation_type).__name__ or hasattr(variable, "exc_type"):
-            if kind is not None and issubclass(kind, BaseException):
-                return self._exception(variable, kind)
-        elif value is not UNKNOWN and variable.source is not None:
-            return self.by_reference(value, variable.source)
-        elif _is_layout(value):
+        if issubclass(kind, BaseException) and not (is_outside and value is not UNKNOWN):
+            return exceptions.rebuild(self.trace, variable, constant(kind), self)
+        if variables.is_new(variable) and is_a(variable, names.Object):
+            return self._instance(variable, kind)
+        if value is UNKNOWN and variable.is_python_constant() and not variables.is_new(variable):
+            value = variable.as_python_constant()
+        if value is not UNKNOWN and pure_function(value) is None:
+            if is_outside or is_a(variable, names.Logger):
+                return reference(self.trace, value, variable.source)
+        if _is_inert(value) or isinstance(value, _IMMUTABLE) or _is_layout(value):
             return constant(value)
-        elif type(variable).__name__ == "FetchedLogger":
-            return self.by_reference(value, None)
-        elif isinstance(value := _constant_or_unknown(variable), _IMMUTABLE):
-            return constant(value)
-        return Value(refusal=refusals.unsupported_value(kind.__name__ if kind else "an object"))
+        return Refused(refusals.unsupported_value(kind.__name__))
 
-    def _container(self, variable: Any, kind: type) -> Value | None:
-        if is_a(variable, variables.ConstantVariable) and kind in (tuple, frozenset, torch.Size):
-            return constant(variable.value)
-        if kind in _BRACKETS:
-            items = variable.items if kind is slice else items_of(self.tx, variable)
-            opening, closing = _BRACKETS[kind]
-            return sequence(opening, map(self, items), closing)
-        if kind in _VIEWS and hasattr(variable, "dv_dict"):
-            return call(attribute(self(variable.dv_dict), _VIEWS[kind]), [], {})
+    def _real_object(self, variable: Variable) -> object:
+        effects = self.trace.output.side_effects
+        tracked = effects.id_to_variable if variable.source is not None else {}
+        return next(
+            (item for item in effects.keepalive if tracked.get(id(item)) is variable), UNKNOWN
+        )
+
+    def _container(self, variable: Variable, kind: type) -> Node | None:
+        self.copied += [variable, variables.builtin_part(variable)]
+        if kind is slice:
+            return helper_call("builtins.slice", *map(self, field(variable, "items")))
+        if kind in _VIEWS and is_a(variable, names.DictView):
+            return method_call(self(field(variable, "dv_dict")), _VIEWS[kind])
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            return self._dictionary(variable, kind)
-        if issubclass(kind, tuple) and hasattr(kind, "_make"):
-            items = sequence("(", map(self, items_of(self.tx, variable)), ")")
-            return call(attribute(constant(kind), "_make"), [items], {})
-        if issubclass(kind, tuple) and kind.__module__ == "torch.return_types":
-            items = sequence("(", map(self, items_of(self.tx, variable)), ")")
-            return call(constant(kind), [items], {})
-        return None
-
-    def _dictionary(self, variable: Any, kind: type) -> Value | None:
-        items_of(self.tx, variable)  # for the guard on its keys
-        storage = vars(variable).get("_base_vt") or variable
-        if not isinstance(items := vars(storage).get("items"), dict):
+            pairs = self._pairs(variable)
+            if kind is collections.defaultdict:
+                factory = self(field(variable, "default_factory"))
+                return helper_call("collections.defaultdict", factory, pairs)
+            return pairs if kind is dict else helper_call("collections.OrderedDict", pairs)
+        is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
+        is_result = issubclass(kind, tuple) and kind.__module__ == "torch.return_types"
+        if not (is_named or is_result or kind in (*_MUTABLE, tuple, frozenset, torch.Size)):
             return None
-        plain = mapping((self(key.vt), self(item)) for key, item in items.items())
-        if kind is collections.defaultdict:
-            return call(constant(kind), [self(variable.default_factory), plain], {})
-        return plain if kind is dict else call(constant(kind), [plain], {})
+        items = Items(
+            list if kind is list else tuple, [*map(self, variables.items_of(self.tx, variable))]
+        )
+        if kind is torch.Size:
+            return helper_call("size", *items.items)
+        if kind is collections.deque:
+            return helper_call("collections.deque", items, self(field(variable, "maxlen")))
+        if kind in (set, frozenset):
+            return Call(constant(kind), [items])
+        if is_named or is_result:
+            maker = Input(example=kind, real=kind)
+            return Call(Attribute(maker, "_make") if is_named else maker, [items])
+        return items
 
-    def _exception(self, variable: Any, kind: type) -> Value:
-        core = vars(variable).get("_base_vt") or vars(variable).get("exc_vt") or variable
-        fields = dict(self.trace.output.side_effects.store_attr_mutations.get(variable, {}))
-        for name in ("__context__", "__cause__", "__suppress_context__"):
-            if (item := vars(core).get(name)) is not None and real_value(item) is not None:
-                fields[name] = item
-        frames = [frame for _, frame in self.trace.tracebacks.get(variable, ())]
-        parts = [
-            constant(kind),
-            sequence("(", map(self, core.args), ")"),
-            mapping((literal(name), self(item)) for name, item in fields.items()),
-            Value([repr(frames)]),
-        ]
-        error = call("k.exception", parts, {})
-        error.preview = kind.__name__ + parts[1].preview
-        return error
+    def _pairs(self, variable: Variable) -> Node:
+        table = variables.builtin_part(variable)
+        if not is_a(table, names.Dict):
+            return Refused(refusals.unsupported_value("a mapping"))
+        variables.items_of(self.tx, table)  # for the guard on its keys
+        return Pairs(
+            [(self(key.vt), self(item)) for key, item in variables.entries_of(table).items()]
+        )
+
+    def _instance(self, variable: Variable, kind: type) -> Node:
+        """An object of a class written in Python, which has no state but what Dynamo has seen."""
+        base = next(base for base in kind.__mro__ if not base.__flags__ & _IS_HEAP_TYPE)
+        fields = self.trace.output.side_effects.store_attr_mutations.get(variable, {})
+        attributes = Pairs(
+            [(Literal(name), self(v)) for name, v in fields.items() if not is_a(v, names.Deleted)]
+        )
+        parts = [constant(kind), attributes, Input(real=base)]
+        if base in (dict, collections.OrderedDict):
+            parts.append(self._pairs(variable))
+        elif base in (list, set):
+            contents = variables.items_of(self.tx, variables.builtin_part(variable))
+            parts.append(Items(list, [*map(self, contents)]))
+        elif base not in (object, types.SimpleNamespace):
+            return Refused(refusals.unsupported_value(kind.__name__))
+        if hasattr(kind, "__del__") or not _has_plain_constructor(kind, base):
+            return Refused(refusals.unsupported_value(kind.__name__))
+        return helper_call("instance", *parts)
+
+
+def _has_plain_constructor(kind: type, base: type) -> bool:
+    """False for a class from an extension, which may keep state that Python cannot see."""
+    makers = (vars(item).get("__new__") for item in kind.__mro__[: kind.__mro__.index(base)])
+    return not any(isinstance(maker, types.BuiltinFunctionType) for maker in makers)
+
+
+def _is_inert(value: Any, depth: int = 2) -> bool:
+    """Whether a value is plain data, so that nothing done with it runs code of the user's."""
+    if type(value) in (list, tuple, set, frozenset, dict) and depth:
+        items = (*value, *value.values()) if type(value) is dict else value
+        return all(_is_inert(item, depth - 1) for item in items)
+    return type(value) in _INERT
 
 
 def _is_layout(value: object) -> bool:
     """A DTensor's mesh and placements never change, and the tensor's guard covers them."""
-    return any(
-        base.__name__ in ("DeviceMesh", "Placement") and base.__module__.startswith("torch.")
-        for base in type(value).__mro__
-    )
-
-
-def _is_array(value: object) -> bool:
-    """NumPy arrays are traced as tensors, so the graph may change them."""
-    return type(value).__name__ == "ndarray"
-
-
-def _python_type(variable: Any) -> type | None:
-    try:
-        kind: type = getattr(variable, "exc_type", None) or variable.python_type()
-    except NotImplementedError:
-        return None
-    return kind
-
-
-def _constant_or_unknown(variable: Any) -> Any:
-    return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, (module.DeviceMesh, module.Placement))

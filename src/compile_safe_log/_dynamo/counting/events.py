@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from compile_safe_log._decisions import Decision
 
-UNKNOWN = object()
-"""The value of a name that exists only symbolically."""
-
 
 class CounterError(RuntimeError):
     """The counter cannot see what Dynamo does, so any count would be a guess."""
@@ -49,6 +46,10 @@ class FrameOutcome:
     callers: tuple[Position, ...] = ()
     """If it broke: the running frames between it and `torch.compile`, outermost first."""
     recompile_cause: str | None = None
+    guarded_at: Position | None = None
+    """If it was compiled again: the line for which the guard that failed was made."""
+    is_logging_guard: bool = False
+    """Whether that guard was this package's own."""
     fallback_cause: str | None = None
     blind_spot: str | None = None
     """Set if the watch failed, in which case the other fields cannot be trusted."""

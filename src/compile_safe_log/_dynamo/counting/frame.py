@@ -7,32 +7,27 @@ the frame. A restart is never a break in itself.
 
 from __future__ import annotations
 
+import os
 import re
+import sys
+from collections.abc import Mapping
 from types import CodeType
 
-from torch._dynamo import config, exc
-from torch._dynamo.output_graph import GraphCompileReason
-
-from compile_safe_log._decisions import Decision
+from compile_safe_log._decisions import OWN_GUARD, Decision
 from compile_safe_log._dynamo.counting.events import FrameOutcome, Interruption, Position
-from compile_safe_log._dynamo.counting.stack import (
-    original_name,
-    root_translator,
-    running_stack,
-    traced_stack,
-)
+from compile_safe_log._dynamo.counting.stack import running_stack, traced_stack
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.translators import current_root
+from compile_safe_log._plan.stand_ins import original_name
 
-_SOFT_ERRORS = (exc.Unsupported, exc.UserError)
-_BREAK_ERRORS = (
-    *_SOFT_ERRORS,
-    exc.UncapturedHigherOrderOpError,
-    getattr(exc, "StepUnsupported", exc.Unsupported),
-)
+_SOFT_ERRORS = (names.Unsupported, names.UserError)
+_BREAK_ERRORS = (*_SOFT_ERRORS, names.UncapturedSubgraph, names.StepUnsupported)
 _JUMP = "Data-dependent branching"
 
 
 class FrameWatch:
-    def __init__(self, code: CodeType, fullgraph: bool) -> None:
+    def __init__(self, code: CodeType, namespace: Mapping[str, object], fullgraph: bool) -> None:
+        self._namespace = namespace
         name = original_name(code.co_name)
         self.outcome = FrameOutcome(code.co_filename, code.co_firstlineno, name)
         self._breaks_are_errors = fullgraph
@@ -46,7 +41,18 @@ class FrameWatch:
         # The first is the guard that failed in the most recently used version of the frame.
         cause = causes[0].strip() if causes else "PyTorch gave no cause"
         cause = re.sub(r"\A\S*\d+/\d+\S*: ", "", cause).partition("\n")[0]
-        self.outcome.recompile_cause = cause.partition("  # ")[0].strip()
+        outcome = self.outcome
+        outcome.recompile_cause = cause.partition("  # ")[0].removesuffix(OWN_GUARD).strip()
+        outcome.is_logging_guard = OWN_GUARD in cause
+        if place := re.search(r"# (\S+):(\d+) in (\S+)", cause):
+            # PyTorch leaves out the start of a path that it shares with its own.
+            beside_torch = sys.modules["torch"].__file__ or ""
+            starts = (beside_torch[:end] for end in range(len(beside_torch)))
+            filename = next(
+                filter(os.path.isfile, (start + place[1] for start in starts)), place[1]
+            )
+            known = self._namespace if filename == outcome.filename else {}
+            outcome.guarded_at = Position(filename, int(place[2]), place[3], None, known)
 
     def attempt_started(self) -> None:
         self._attempts += 1
@@ -58,13 +64,16 @@ class FrameWatch:
     def left_native(self, decision: Decision) -> None:
         self._native[decision.filename, decision.lineno] = decision
 
+    def package_failed(self, cause: str) -> None:
+        self.outcome.package_fault = cause
+
     def error_created(self, error: BaseException) -> None:
-        if not isinstance(error, (*_BREAK_ERRORS, exc.SkipFrame)):
+        if not isinstance(error, (*_BREAK_ERRORS, names.SkipFrame)):
             return
         self._raised[id(error)] = error, traced_stack()
-        if root := root_translator():
+        if root := current_root():
             tx = root.output.current_tx
-            self._breaks_are_errors |= bool(getattr(tx, "error_on_graph_break", False))
+            self._breaks_are_errors |= bool(vars(tx).get(names.ERROR_ON_BREAK))
             self._skip_is_a_break = not tx.current_instruction.opname.startswith("RETURN_")
 
     def speculation_failed(self) -> None:
@@ -72,7 +81,7 @@ class FrameWatch:
             self._note_error(error)
 
     def graph_cut(self, arguments: tuple[object, ...]) -> None:
-        (reason,) = (value for value in arguments if isinstance(value, GraphCompileReason))
+        (reason,) = (value for value in arguments if isinstance(value, names.GraphCompileReason))
         if not reason.graph_break:
             return
         if reason.reason.startswith("generic_jump"):
@@ -91,14 +100,14 @@ class FrameWatch:
 
     def attempt_failed(self, error: BaseException) -> None:
         self.outcome.graphs = 0
-        if isinstance(error, exc.SpeculationRestartAnalysis):
+        if isinstance(error, names.SpeculationRestart):
             return
-        if isinstance(error, exc.RestartAnalysis):
+        if isinstance(error, names.RestartAnalysis):
             # The next attempt may trace differently, and never meet the breaks seen so far.
             self._in_doubt, self.outcome.breaks = self.outcome.breaks or self._in_doubt, []
-        elif isinstance(error, exc.SkipFrame) and not self._skip_is_a_break:
+        elif isinstance(error, names.SkipFrame) and not self._skip_is_a_break:
             self.outcome.fallback_cause = None  # it reached its return with nothing to compile
-        elif isinstance(error, (*_BREAK_ERRORS, exc.SkipFrame)):
+        elif isinstance(error, (*_BREAK_ERRORS, names.SkipFrame)):
             self._note_error(error)
             if not self._breaks_are_errors:
                 in_loop = "for/while loop" in str(error)
@@ -117,7 +126,7 @@ class FrameWatch:
         outcome.graphs = 0
         is_soft = isinstance(error, _SOFT_ERRORS)
         runs_eagerly = not self._breaks_are_errors and (
-            is_soft or (config.suppress_errors and isinstance(error, Exception))
+            is_soft or (names.config.suppress_errors and isinstance(error, Exception))
         )
         if not self._attempts and outcome.recompile_cause is not None:
             outcome.fallback_cause = f"the recompile limit, last cause: {outcome.recompile_cause}"

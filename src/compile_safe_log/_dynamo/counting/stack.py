@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import re
 import sys
 from collections import ChainMap
 from types import CodeType, FrameType
 from typing import Any
 
-from torch._dynamo import eval_frame, symbolic_convert
-
-from compile_safe_log._dynamo.counting.events import UNKNOWN, Position
-
-_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")
-
-
-def original_name(function: str) -> str:
-    match = _RESUMED.fullmatch(function)
-    return match[1] if match else function
-
-
-def root_translator() -> Any:
-    return getattr(symbolic_convert.tls, "current_tx", None)
+from compile_safe_log._dynamo.counting.events import Position
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import current_root
+from compile_safe_log._plan.stand_ins import original_name
+from compile_safe_log._policy.evidence import UNKNOWN
 
 
 def traced_stack() -> tuple[Position, ...]:
-    root = root_translator()
+    root = current_root()
     if root is None:
         return ()
-    return tuple(map(_traced_position, root.output._current_tx or [root]))
+    return tuple(map(_traced_position, vars(root.output)["_current_tx"] or [root]))
 
 
 def running_stack() -> tuple[Position, ...]:
     positions = []
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals is not vars(eval_frame):
+    while frame is not None and frame.f_globals is not vars(names.eval_frame):
         code = frame.f_code
         spans = code.co_positions() if hasattr(code, "co_positions") else ()
         where = next(itertools.islice(spans, frame.f_lasti // 2, None), None)
@@ -46,10 +37,10 @@ def running_stack() -> tuple[Position, ...]:
     return tuple(reversed(positions))
 
 
-def _traced_position(tx: Any) -> Position:
+def _traced_position(tx: Translator) -> Position:
     known = {name: _peek(value) for name, value in tx.symbolic_locals.items()}
     lineno = tx.lineno if (tx.lineno or 0) > 0 else tx.f_code.co_firstlineno
-    where = getattr(tx.current_instruction, "positions", None)
+    where = tx.current_instruction.positions
     return _position(tx.f_code, lineno, where, known, tx)
 
 
@@ -61,16 +52,10 @@ def _position(
         first_line, last_line, first_column, last_column = where
         span = first_line, first_column, last_line, last_column
     unknown = dict.fromkeys(code.co_varnames, UNKNOWN)
-    names = ChainMap(known, unknown, scope.f_globals, scope.f_builtins)
-    return Position(code.co_filename, lineno, original_name(code.co_name), span, names)
+    visible = ChainMap(known, unknown, scope.f_globals, scope.f_builtins)
+    return Position(code.co_filename, lineno, original_name(code.co_name), span, visible)
 
 
-def _peek(variable: Any) -> object:
-    """The object behind a symbolic value. Any attribute access would realise it and add a guard."""
-    fields = object.__getattribute__(variable, "__dict__")
-    if cache := fields.get("_cache"):
-        fields = getattr(cache, "__dict__", {})
-    for inner in (fields.get("vt"), fields.get("pre_existing_contents")):
-        if inner is not None:
-            return _peek(inner)
-    return fields.get("value", UNKNOWN)
+def _peek(variable: Variable) -> object:
+    contents = vars(variable).get("pre_existing_contents")
+    return variables.real_value(variable if contents is None else contents)

@@ -2,81 +2,68 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 
 from compile_safe_log import _decisions
 from compile_safe_log._dynamo.counting.events import CounterError, FrameOutcome
+from compile_safe_log._dynamo.counting.frame import FrameWatch
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.lookup import missing
+from compile_safe_log._dynamo.internals.patches import Original, Patches, SeamChangedError
 
 Listener = Callable[[FrameOutcome], None]
-_Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
+# These belong to whoever is counting, which works with the package uninstalled too.
 _lock = threading.RLock()
 _listeners: list[Listener] = []
-_patches: dict[tuple[Any, str], Any] = {}
+_patches = Patches()
 _thread = threading.local()
-_signature = functools.cache(inspect.signature)
 
 
 def subscribe(listener: Listener) -> None:
     """Call `listener` with the outcome of each frame that any thread compiles from now on."""
     with _lock:
         if not _listeners:
-            for owner, name, wrapper in _find_seams():
-                if (owner, name) not in _patches:
-                    _patches[owner, name] = wrapt.wrap_function_wrapper(owner, name, wrapper)
+            _patch()
             _decisions.observers.append(_on_decision)
+            _decisions.fault_observers.append(_on_fault)
         _listeners.append(listener)
 
 
 def unsubscribe(listener: Listener) -> None:
     with _lock:
         _listeners.remove(listener)
-        if _listeners:
-            return
-        _decisions.observers.remove(_on_decision)
-        for (owner, name), handle in list(_patches.items()):
-            try:
-                wrapt.unwrap_object(owner, name, handle, missing_ok=True)
-            except wrapt.WrapperNotOutermostError:
-                continue  # someone's patch calls ours, so it stays, idle until the next count
-            del _patches[owner, name]
+        if not _listeners:
+            _decisions.observers.remove(_on_decision)
+            _decisions.fault_observers.remove(_on_fault)
+            _patches.undo()
 
 
-def _find_seams() -> list[tuple[Any, str, _Wrapper]]:
+def _patch() -> None:
     try:
-        from torch._dynamo import convert_frame, exc, output_graph, symbolic_convert
-
-        importlib.import_module("compile_safe_log._dynamo.counting.frame")
-        causes = "get_and_maybe_log_recompilation_reasons"
-        if not hasattr(convert_frame, causes):
-            causes = causes.removesuffix("s")
-        seams: list[tuple[Any, str, _Wrapper]] = [
-            (convert_frame, "_compile", _compile),
-            (convert_frame, "transform_code_object", _attempt),
-            (convert_frame, causes, _recompile_causes),
-            (exc.TorchDynamoException, "__init__", _create_error),
-            (symbolic_convert.SpeculationEntry, "fail_and_restart_analysis", _fail_speculation),
-            (output_graph.OutputGraph, "compile_subgraph", _compile_subgraph),
-            (output_graph.OutputGraph, "call_user_compiler", _call_backend),
-        ]
-        for owner, name, _ in seams:
-            getattr(owner, name)
-        for name in {"code", "one_graph"} - set(_signature(convert_frame._compile).parameters):
-            raise LookupError(f"_compile() has no parameter {name!r}")
-    except (AttributeError, ImportError, LookupError) as error:
+        if lacks := missing.get("counter"):
+            raise SeamChangedError(f"it has no {', '.join(lacks)}")
+        signature = inspect.signature(getattr(names.COMPILE.owner, names.COMPILE.name))
+        if "one_graph" not in signature.parameters:
+            raise SeamChangedError(f"{names.COMPILE.name}() has no parameter 'one_graph'")
+        _patches.wrap(names.COMPILE, lambda original, _: _compile(original, signature))
+        _patches.wrap(names.ATTEMPT, _attempt)
+        _patches.wrap(names.RECOMPILE_CAUSES, _recompile_causes)
+        _patches.wrap(names.CREATE_ERROR, _create_error)
+        _patches.wrap(names.FAIL_SPECULATION, _fail_speculation)
+        _patches.wrap(names.CUT_GRAPH, _cut_graph)
+        _patches.wrap(names.RUN_BACKEND, _call_backend)
+    except (SeamChangedError, AttributeError) as error:
+        _patches.undo()
         raise CounterError(
             f"Graph breaks cannot be counted on torch {torch.__version__}: Dynamo has changed "
             f"({error}). Upgrade compile-safe-log, or use a release of torch that it supports."
         ) from error
-    return seams
 
 
 def _tell(event: str, *details: Any) -> None:
@@ -94,14 +81,16 @@ def _on_decision(decision: _decisions.Decision) -> None:
         _tell("left_native", decision)
 
 
-def _compile(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from compile_safe_log._dynamo.counting.frame import FrameWatch
+def _on_fault(cause: str) -> None:
+    _tell("package_failed", cause)
 
-    given = _signature(wrapped).bind(*args, **kwargs).arguments
+
+def _compile(original: Original, signature: inspect.Signature) -> Any:
+    given = signature.bind(*original.args, **original.kwargs).arguments
     outer = getattr(_thread, "watch", None)  # a backend may compile, too
-    watch = _thread.watch = FrameWatch(given["code"], given["one_graph"])
+    watch = _thread.watch = FrameWatch(given["code"], given["globals"], given["one_graph"])
     try:
-        result = wrapped(*args, **kwargs)
+        result = original()
     except BaseException as error:
         _tell("finished", error)
         raise
@@ -114,38 +103,38 @@ def _compile(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             listener(watch.outcome)
 
 
-def _attempt(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _attempt(original: Original) -> Any:
     _tell("attempt_started")
     try:
-        return wrapped(*args, **kwargs)
+        return original()
     except BaseException as error:
         _tell("attempt_failed", error)
         raise
 
 
-def _recompile_causes(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    causes = wrapped(*args, **kwargs)
-    if not kwargs.get("skip_logging"):  # torch 2.9 asks again, under settings not in force
+def _recompile_causes(original: Original) -> Any:
+    causes = original()
+    if not original.kwargs.get("skip_logging"):  # torch 2.9 asks again, under other settings
         _tell("recompiling", causes)
     return causes
 
 
-def _create_error(wrapped: Any, error: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    wrapped(*args, **kwargs)
+def _create_error(original: Original, error: BaseException) -> None:
+    original()
     _tell("error_created", error)
 
 
-def _fail_speculation(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _fail_speculation(original: Original) -> Any:
     _tell("speculation_failed")
-    return wrapped(*args, **kwargs)
+    return original()
 
 
-def _compile_subgraph(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _tell("graph_cut", (*args, *kwargs.values()))
-    return wrapped(*args, **kwargs)
+def _cut_graph(original: Original) -> Any:
+    _tell("graph_cut", (*original.args, *original.kwargs.values()))
+    return original()
 
 
-def _call_backend(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    compiled = wrapped(*args, **kwargs)
+def _call_backend(original: Original) -> Any:
+    compiled = original()
     _tell("graph_compiled")
     return compiled

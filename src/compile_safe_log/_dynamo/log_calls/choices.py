@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import torch._dynamo
-
-from compile_safe_log import _decisions
+from compile_safe_log import _decisions, _state
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.internals.translators import frames_of, parent_of
+from compile_safe_log._dynamo.internals.variables import settled
+from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
-from compile_safe_log._dynamo.tracing.call_stack import line_of
+from compile_safe_log._dynamo.tracing.call_stack import line_of, site_of
 from compile_safe_log._dynamo.tracing.guards import guard, guard_that
-from compile_safe_log._dynamo.tracing.targets import Target
+from compile_safe_log._dynamo.tracing.log_only import open_proofs
+from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.stand_ins import Scope
-from compile_safe_log._policy.callees import Callee, logger_under
+from compile_safe_log._plan.stand_ins import original_name
+from compile_safe_log._policy.evidence import UNKNOWN
+from compile_safe_log._policy.families import SYNONYMS
+from compile_safe_log._policy.leaves import Leaf, is_logging_module, logger_under
 from compile_safe_log._policy.modes import Choice, choose, logger_rule
 from compile_safe_log._policy.refusals import Refusal
+from compile_safe_log._settings.mode_rules import known_names
 
 
-def mode_of(trace: Trace, tx: Any, target: Target, *other_names: str) -> Choice:
-    """Raises Refusal if the rules say native."""
-    callee, rules = target.callee, trace.rules
+def mode_of(trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str = "") -> Choice:
+    """Raises Refusal if the call is left to PyTorch."""
+    rules = trace.rules
     source = None if target.receiver is None else target.receiver.source
     guard(trace, source, "TYPE_MATCH")
-    logger_name = getattr(callee.logger, "name", None)
+    logger_name = getattr(leaf.logger, "name", None)
     if rules.by_logger and logger_name is not None and source is not None:
         # One graph may serve layers whose loggers fall under different rules.
         regions.forbid_reuse(trace)
@@ -36,34 +43,80 @@ def mode_of(trace: Trace, tx: Any, target: Target, *other_names: str) -> Choice:
         guard_that(trace, source, None, f"its mode rule is logger:{rule}", has_same_rule)
     choice = choose(
         rules,
-        callee.family,
-        (callee.names[0], *other_names, *callee.names[1:]),
+        leaf.family,
+        _rule_names(trace, tx, target, leaf, level),
         logger_name,
-        must_compile=bool(tx.one_graph or getattr(tx, "error_on_graph_break", False)),
-        ignored_by_torch=_is_ignored(callee),
+        must_compile=trace.is_one_graph or bool(vars(tx).get(names.ERROR_ON_BREAK)),
+        ignored_by_torch=is_ignored(leaf.function, leaf.receiver),
     )
+    trace.has_logged = True
+    for proof in open_proofs(trace):
+        proof.outcomes.add(choice.mode)
     if choice.mode == "native":
-        publish_native(tx, callee, Refusal(choice.why, choice.advice))
+        _decisions.publish(decision_at(tx, leaf.label, choice))
         raise Refusal(choice.why, choice.advice)
+    site = site_of(tx)
+    for start in range(1, len(site) + 1) if trace.memory.refused else ():
+        if refusal := trace.memory.refused.get(site[start:]):  # a helper around it was refused
+            raise publish_refusal(tx, leaf.label, refusal)
     return choice
 
 
-def decision_at(tx: Any, callee: Callee, choice: Choice) -> _decisions.Decision:
-    scope = Scope.of(tx.f_code, tx.f_globals)
-    return _decisions.Decision(scope.filename, line_of(tx), scope.name, callee.label, *choice)
+def decision_at(tx: Translator, label: str, choice: Choice) -> _decisions.Decision:
+    frame = next((f for f in frames_of(tx) if not _is_in_library(f)), tx)
+    code = frame.f_code
+    return _decisions.Decision(
+        code.co_filename, line_of(frame), original_name(code.co_name), label, **choice._asdict()
+    )
 
 
-def publish_native(tx: Any, callee: Callee, refusal: Refusal) -> _decisions.Decision:
-    decision = decision_at(tx, callee, Choice("native", refusal.why, refusal.advice))
-    _decisions.publish(decision)
-    return decision
+def publish_refusal(tx: Translator, label: str, refusal: Refusal) -> Refusal:
+    _decisions.publish(decision_at(tx, label, Choice("native", refusal.why, refusal.advice)))
+    return refusal
 
 
-def _is_ignored(callee: Callee) -> bool:
+def is_ignored(function: object, receiver: object) -> bool:
     """Whether the user, or DeepSpeed, has told PyTorch to ignore this callable."""
-    config = torch._dynamo.config
-    name = "ignore_logging_functions"
-    ignored = getattr(config, name if hasattr(config, name) else "ignore_logger_methods", ())
+    ignored = getattr(names.config, names.IGNORED_FUNCTIONS)
     with contextlib.suppress(TypeError):  # it cannot be hashed
-        return callee.function in ignored or getattr(callee.function, "__func__", 0) in ignored
+        return function in ignored or any(
+            getattr(item, "__func__", UNKNOWN) is function and item.__self__ is receiver
+            for item in ignored
+        )
     return False
+
+
+def _rule_names(
+    trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str
+) -> Sequence[str]:
+    """The helpers that the call is under, the outermost first, and then the leaf's own names."""
+    own = list(leaf.rule_names)
+    if not (trace.rules.by_name or trace.rules.excluded):
+        return own
+    if _is_in_library(tx):  # the program called `info`, and knows nothing of the `log` under it
+        own = own[len(own) - 1 - len(leaf.family.other_names) :]
+    helpers = [*reversed(list(_helper_names(trace, tx))), target.called_as.lower()]
+    levels = [SYNONYMS[name] for name in helpers if name in SYNONYMS]
+    return [name for name in (*helpers, *own[:1], *levels, level, *own[1:]) if name]
+
+
+def _helper_names(trace: Trace, tx: Translator) -> Iterator[str]:
+    for frame in frames_of(tx):
+        code, caller = frame.f_code, parent_of(frame)
+        if caller is not None and _is_in_library(frame) and _is_in_library(caller):
+            continue
+        called = trace.calling.get(caller) if caller is not None else None
+        first = frame.symbolic_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        is_loggers = first is not None and receiver_value(settled(first)) is not UNKNOWN
+        name = original_name(code.co_name).lower()
+        # A function of the user's that is called `log` or `print` is not what those rules mean.
+        if is_loggers or name not in known_names():
+            yield name
+        if is_method(called):
+            yield called.method_name.lower()
+        elif caller is None:
+            yield _state.helper_names.get((code.co_filename, code.co_firstlineno), "")
+
+
+def _is_in_library(tx: Translator) -> bool:
+    return is_logging_module(str(tx.f_globals.get("__name__")))

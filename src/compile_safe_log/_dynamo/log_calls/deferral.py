@@ -1,240 +1,241 @@
-"""Defer or drop one log call, or refuse to."""
+"""Defer or drop one call of a leaf, or refuse to."""
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import logging
-import re
-from typing import Any
 
-from torch._dynamo import variables
-from torch._dynamo.exc import TorchRuntimeError, Unsupported
-
-from compile_safe_log._dynamo.capture.arguments import Capture, constant
-from compile_safe_log._dynamo.internals.patches import active_seams
+from compile_safe_log import _state
+from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import frames_of, handled_exception
+from compile_safe_log._dynamo.internals.variables import is_a, is_tensor, real_value
 from compile_safe_log._dynamo.log_calls import hazards, questions
-from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_native
-from compile_safe_log._dynamo.messages import late_text
-from compile_safe_log._dynamo.messages.host_values import record
-from compile_safe_log._dynamo.subgraphs import regions
+from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_refusal
+from compile_safe_log._dynamo.log_calls.targets import Target
+from compile_safe_log._dynamo.subgraphs import backward, regions
 from compile_safe_log._dynamo.tracing import call_stack
 from compile_safe_log._dynamo.tracing.guards import guard
-from compile_safe_log._dynamo.tracing.speculative import HostValue
-from compile_safe_log._dynamo.tracing.targets import Target
+from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
+from compile_safe_log._dynamo.tracing.speculative import HostValue, constant_value, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._dynamo.tracing.variables import is_a, is_tensor, leaves, real_value
-from compile_safe_log._plan import nodes
-from compile_safe_log._plan.nodes import UNKNOWN, Step, Value
-from compile_safe_log._policy import refusals
+from compile_safe_log._plan import previews
+from compile_safe_log._plan.nodes import (
+    Attribute,
+    Call,
+    Input,
+    Literal,
+    Node,
+    Refused,
+    Step,
+    helper_call,
+    refusal_in,
+)
+from compile_safe_log._policy import bytecode, refusals, sinks
+from compile_safe_log._policy.evidence import UNKNOWN
+from compile_safe_log._policy.families import DEFERRED, LOGGING, WARNINGS
+from compile_safe_log._policy.leaves import Leaf
 from compile_safe_log._policy.modes import Choice
 from compile_safe_log._policy.refusals import Refusal
 
-_PLACEHOLDER = re.compile(r"%[-+ #0-9.]*[a-zA-Z]")
-_WHOLE_STACK = 1000
-_FRAMES_A_HELPER_MAY_SKIP = 3
+WHOLE_STACK = 1000
+_FRAMES_A_LIBRARY_MAY_SKIP = 3
+_LEVEL_IS_OFF = Choice("defer", "its level is off, so it is left out until that changes")
 
 
-class DeferredResultError(TorchRuntimeError):  # type: ignore[misc]
+class DeferredResultError(names.TorchRuntimeError):  # type: ignore[misc]
     """A subclass of this, so that Dynamo does not present it as an internal error."""
 
 
-def trace_call(trace: Trace, tx: Any, target: Target) -> Any:
+def trace_call(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> Variable:
     """The call's result. Raises Refusal if the call is left to PyTorch."""
-    callee = target.callee
-    choice = mode_of(trace, tx, target, *_level_names(trace, target))
-    trace.has_logged = True
-    guard(trace, target.method_source, "ID_MATCH")
-    if target.function is not None:
-        target.function.realize()  # for Dynamo's guard on it
-    result = variables.ConstantVariable.create(None)
+    choice = mode_of(trace, tx, target, leaf, _level_name(trace, target, leaf))
+    _guard_identity(trace, target, leaf)
+    returns_none = _returns_none(leaf)
+    result = None
     try:
-        _check_result(trace, tx, target)
+        hazards.check_collectives(target, leaf)
+        if not returns_none and call_stack.site_of(tx) in trace.memory.denied:
+            raise _result_is_used(tx, leaf, returns_none)
         if choice.mode == "drop":
             # Else a frame with no tensor work would be skipped, run eagerly, and log.
             trace.output.root_tx.inconsistent_side_effects = True
-            _discard(trace, target)
-        elif (deferred := _defer_unless_disabled(trace, tx, target)) is None:
-            choice = Choice("defer", "its level is off, so it is left out until that changes")
-        elif callee.family == "recorder":
-            result = deferred
+        elif (result := _defer_unless_disabled(trace, tx, target, leaf)) is None:
+            choice = _LEVEL_IS_OFF._replace(rule=choice.rule)
     except Refusal as refusal:
-        native = publish_native(tx, callee, refusal)
-        late_text.hand_back(trace, tx, _arguments(target), refusal, native)
-        if callee.family == "recorder":  # Dynamo must not trace its clocks and files
-            raise Unsupported(f"{callee.label} cannot be deferred: {refusal.why}") from None
+        publish_refusal(tx, leaf.label, refusal)
+        if not leaf.family.is_traceable:
+            raise names.Unsupported(f"{leaf.label} cannot be deferred: {refusal.why}") from None
         raise
-    trace.decisions[decision_at(tx, callee, choice)] = None
-    return result
+    trace.decisions.append(decision_at(tx, leaf.label, choice))
+    if result is None:
+        discard(trace, target)
+    if returns_none:
+        return variables.constant(None)
+    return result or record(trace, tx, Step(Refused(refusals.result_is_used())))
 
 
-def _arguments(target: Target) -> list[Any]:
-    return leaves([target.args, target.kwargs])
+def discard(trace: Trace, target: Target) -> None:
+    for item in variables.variables_in([target.args, target.kwargs]):
+        if is_a(item, names.Tensor, names.SymNumber):
+            trace.spare_nodes.append(item.as_proxy().node)
 
 
-def _level_names(trace: Trace, target: Target) -> list[str]:
-    """`log(logging.WARNING, ...)` also answers to the rules for `warning`."""
-    has_rules = trace.rules.by_name or trace.rules.excluded
-    if not has_rules or target.callee.names[0] != "log" or target.callee.logger is None:
-        return []
-    level = questions.level_of(target)
-    return [] if level is None else [str(logging.getLevelName(level)).lower()]
-
-
-def _check_result(trace: Trace, tx: Any, target: Target) -> None:
-    callee = target.callee
-    if callee.family == "recorder":  # its result may go to other deferred calls
-        if call_stack.site_of(tx) in trace.memory.denied:
-            raise refusals.result_is_used()
-        return
-    if call_stack.discards_result(tx):
-        return
-    if callee.family != "deferred":
-        if not callee.returns_none:
-            raise refusals.result_is_used()
-        return
-    # Passing None on is no use of it, and PyTorch tests a hook's result only to ignore None.
-    is_hook = str(tx.f_globals.get("__name__")).startswith("torch.")
-    if not (callee.returns_none and (is_hook or call_stack.next_opname(tx) == "RETURN_VALUE")):
-        raise DeferredResultError(
-            f"{tx.f_code.co_filename}:{call_stack.line_of(tx)} uses the result of "
-            f"{callee.label}(), but a function marked with compile_safe_log.deferred runs after "
-            "the graph, so it has no result here. Call it as a statement, or remove the decorator."
-        )
-
-
-def _discard(trace: Trace, target: Target) -> None:
-    for leaf in _arguments(target):
-        if is_a(leaf, variables.TensorVariable, variables.SymNodeVariable):
-            trace.spare_nodes.append(leaf.proxy.node)
-
-
-def _defer_unless_disabled(trace: Trace, tx: Any, target: Target) -> HostValue | None:
-    regions.forbid_reuse(trace)
-    # A call with no tensors costs next to nothing, and without a guard it never recompiles.
-    has_tensors = any(map(_holds_tensor, _arguments(target)))
-    if not (has_tensors and questions.stays_disabled(trace, target)):
-        try:
-            return _defer(trace, tx, target)
-        except Refusal:
-            if not questions.stays_disabled(trace, target):
-                raise
-    _discard(trace, target)
-    return None
-
-
-def _holds_tensor(variable: Any) -> bool:
-    if is_a(variable, HostValue):
-        slots = nodes.upstream([variable.step])
-        return any(is_tensor(getattr(slot, "variable", None)) for slot in slots)
-    return is_tensor(variable)
-
-
-def _defer(trace: Trace, tx: Any, target: Target) -> HostValue:
-    callee = target.callee
-    hazards.check(trace, tx, target)
-    is_in_try = hazards.check_raising(trace, tx, target)
-    capture = Capture(trace, tx)
-    args = [*map(capture, target.args)]
-    kwargs = {name: capture(item) for name, item in target.kwargs.items()}
-    handling = _handled_exception(capture, target, kwargs)
-    prefix = [capture(target.receiver)] if target.passes_receiver else []
-    value = nodes.call(_function(capture, target), [*prefix, *args], kwargs)
-    for part in (value, handling):
-        if part is not None and part.refusal is not None:
-            raise part.refusal
-
-    step = Step(value.pieces, is_call=True, must_run=True, handling=handling, is_in_try=is_in_try)
-    step.preview = f"{callee.label}: {_preview(args, kwargs)}"
-    if callee.label == "recorder.record":
-        step.fields = "id", "reset_epoch"
-    if "stack_info" in kwargs and callee.logger is not None:
-        receiver = target.receiver
-        logger = constant(callee.logger) if receiver is None else capture(receiver)
-        step.context = nodes.call("k.eager_stack", [logger], {})
-    # `logging` skips its own frames, which are here if Dynamo has entered a refused adapter.
-    own_frames = sum(frame.f_globals is vars(logging) for frame in call_stack.translators(tx))
-    if (depth := _frames_seen(target) + own_frames) > 1:
+def add_call(
+    trace: Trace, tx: Translator, step: Step, depth: int, target: Target, leaf: Leaf | None
+) -> HostValue:
+    """Put a call in the plan. It may look `depth` frames up the stack."""
+    if refusal := refusal_in(step.value, *filter(None, [step.handling])):
+        raise refusal
+    step.is_call = step.must_run = True
+    if depth > 1:
+        frames = itertools.islice(frames_of(tx), depth - 1)
+        if any(bytecode.suspends(frame.f_code) for frame in frames):
+            raise refusals.past_generator()
         step.path = call_stack.path_of(trace, tx)
         step.outer_frames = max(0, depth - len(step.path))
+    is_in_backward = regions.is_in_backward(trace, tx)
+    if not is_in_backward:
+        hazards.show_state(trace, tx, step, target, leaf)
     result = record(trace, tx, step)
-    if regions.is_in_backward(trace, tx):
-        from compile_safe_log._dynamo.seams import backward
-
-        trace.steps.pop()
+    if is_in_backward and not is_in_whole_helper(trace):
         backward.run_in_graph(trace, tx, step)
     return result
 
 
-def _function(capture: Capture, target: Target) -> Value:
-    callee = target.callee
-    if callee.is_builtin:
-        return Value(["k.builtins.print" if callee.family == "print" else "k.warnings.warn"])
-    # The logger's filters and the function's globals are read too, though they are not passed.
-    for part in (getattr(callee.function, "__func__", callee.function), callee.logger):
-        if refusal := capture.by_reference(part, None).refusal:
-            raise refusal
-    if target.method_name:
-        return nodes.attribute(capture(target.receiver), target.method_name)
-    source = target.method_source or getattr(target.function, "source", None)
-    return capture.by_reference(callee.function, source)
-
-
-def _handled_exception(capture: Capture, target: Target, kwargs: dict[str, Value]) -> Value | None:
-    """What `sys.exc_info()` must give during the call. A stdlib call is just handed it."""
-    callee = target.callee
-    # Older releases keep a stack for each frame.
-    stacks = (frame.exn_vt_stack for frame in call_stack.translators(capture.tx))
-    stack = next((stack for stack in stacks if len(stack)), None)
-    if stack is None or callee.family in ("print", "warnings", "tqdm", "recorder"):
+def exception_in_hand(capture: Capture) -> Node | None:
+    """What `sys.exc_info()` must give during the call."""
+    if "exceptions" not in _state.seams:
+        if any(bytecode.has_except(frame.f_code) for frame in frames_of(capture.tx)):
+            raise refusals.needs_seam("a call that may log the exception being handled")
         return None
-    wanted = kwargs.get("exc_info", nodes.literal(callee.names[0] == "exception")).literal
-    is_plain = callee.is_stdlib and callee.logger is callee.receiver
-    if is_plain and wanted is not UNKNOWN and not wanted:
+    error = handled_exception(capture.tx)
+    return None if error is None else capture(error)
+
+
+def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
+    if target.variable is not None:
+        target.variable.realize()  # for Dynamo's guard on it
+    elif target.method_name and target.receiver is not None:
+        if not inspect.isclass(leaf.receiver) and hasattr(leaf.receiver, "__dict__"):
+            options = {"attr": target.method_name}
+            guard(trace, target.receiver.source, "NOT_PRESENT_IN_GENERIC_DICT", **options)
+    elif target.needs_tracing:
+        guard(trace, target.source, "ID_MATCH")
+
+
+def _level_name(trace: Trace, target: Target, leaf: Leaf) -> str:
+    """`log(logging.WARNING, ...)` also answers to the rules for `warning`."""
+    has_rules = trace.rules.by_name or trace.rules.excluded
+    if not has_rules or leaf.name not in ("log", "_log") or leaf.logger is None:
+        return ""
+    level = questions.level_of(target, leaf)
+    return "" if level is None else str(logging.getLevelName(level)).lower()
+
+
+def _returns_none(leaf: Leaf) -> bool | None:
+    if leaf.family is not DEFERRED:
+        return leaf.family.returns_none
+    function = bytecode.python_function(leaf.function)
+    return function and bytecode.only_returns(function.__code__, None)
+
+
+def _result_is_used(tx: Translator, leaf: Leaf, returns_none: bool | None) -> Exception:
+    if leaf.family is not DEFERRED or returns_none is None:
+        return refusals.result_is_used()
+    return DeferredResultError(
+        f"{tx.f_code.co_filename}:{call_stack.line_of(tx)} uses the result of "
+        f"{leaf.label}(), but a function marked with compile_safe_log.deferred runs after "
+        "the graph, so it has no result here. Call it as a statement, or remove the decorator."
+    )
+
+
+def _defer_unless_disabled(
+    trace: Trace, tx: Translator, target: Target, leaf: Leaf
+) -> HostValue | None:
+    regions.forbid_reuse(trace)
+    # A call with no tensors costs next to nothing, and without a guard it never recompiles.
+    items = variables.variables_in([target.args, target.kwargs])
+    has_tensors = any(item.step.has_tensor if is_host(item) else is_tensor(item) for item in items)
+    if (has_tensors or trace.condition) and questions.stays_disabled(trace, tx, target, leaf):
         return None
-    if "exceptions" not in active_seams:
-        raise refusals.needs_seam("a call that logs the exception being handled")
-    error = capture(stack[-1])
-    if is_plain and wanted is not UNKNOWN:
-        kwargs["exc_info"] = error
-        return None
-    return error
-
-
-def _frames_seen(target: Target) -> int:
-    """How far up the stack the call may look."""
-    callee, kwargs = target.callee, target.kwargs
-    if callee.family in ("print", "tqdm", "recorder"):
-        return 0
-    if "stack_info" in kwargs or "skip_file_prefixes" in kwargs:
-        return _WHOLE_STACK
-    given = kwargs.get("stacklevel")
-    if callee.is_builtin and len(target.args) > 2:
-        given = target.args[2]
-    level = 1 if given is None else real_value(given)
-    if given is not None and (type(level) is not int or given.source is not None):
-        return _WHOLE_STACK
-    is_direct = callee.is_builtin or (callee.is_stdlib and _finds_caller_as_usual(callee.logger))
-    is_direct &= callee.names[0] != "_log"  # on Python 3.10 it takes its caller for `Logger.info`
-    return int(level) + (0 if is_direct else _FRAMES_A_HELPER_MAY_SKIP)
-
-
-def _finds_caller_as_usual(logger: logging.Logger | None) -> bool:
-    methods = (getattr(logger, name, None) for name in ("_log", "findCaller"))
-    return all(getattr(method, "__module__", None) == "logging" for method in methods)
-
-
-def _preview(args: list[Value], kwargs: dict[str, Value]) -> str:
-    """The message, as far as it is known without running the graph."""
-    values = [*args, *(value for name, value in kwargs.items() if name in ("msg", "message"))]
-    for index, value in enumerate(values):
-        rest = values[index + 1 :]
-        if rest and len(specs := _PLACEHOLDER.findall(value.preview)) == len(rest):
-            texts = iter([_fill(spec, item) for spec, item in zip(specs, rest, strict=True)])
-            return _PLACEHOLDER.sub(lambda _: next(texts), value.preview)  # noqa: B023
-    return " ".join(value.preview for value in values)
-
-
-def _fill(spec: str, value: Value) -> str:
     try:
-        return value.preview if value.literal is UNKNOWN else spec % (value.literal,)
-    except (TypeError, ValueError):
-        return value.preview
+        return _defer(trace, tx, target, leaf)
+    except Refusal:
+        if not questions.stays_disabled(trace, tx, target, leaf):
+            raise
+    return None
+
+
+def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValue:
+    hazards.check_place(trace, tx)
+    hazards.check_output(trace, tx, target, leaf)
+    is_in_try = hazards.check_raising(trace, tx, target, leaf)
+    depth = _frames_seen(target, leaf)
+    # `logging` skips its own frames, which are here if it has been traced down to an override.
+    # A logger that finds its caller in its own way may skip any of the frames.
+    skips_any = leaf.logger is not None and sinks.has_own_sink(leaf.logger, "findCaller")
+    depth += sum(skips_any or frame.f_globals is vars(logging) for frame in frames_of(tx))
+
+    capture = Capture(trace, tx, Purpose.CALL)
+    args = [*map(capture, target.args)]
+    kwargs = {name: capture(item) for name, item in target.kwargs.items()}
+    preview = previews.message([*args, *(kwargs[n] for n in ("msg", "message") if n in kwargs)])
+    handling = _handling(capture, leaf, kwargs)
+    receiver = None if target.receiver is None else _receiver(capture, target.receiver, leaf)
+    if target.method_name and receiver is not None:
+        function: Node = Attribute(receiver, target.method_name)
+    else:
+        is_users = leaf.family is DEFERRED
+        source = target.source if is_users else None
+        function = reference(trace, leaf.function, source, is_live=is_users)
+        args = args if receiver is None else [receiver, *args]
+    step = Step(Call(function, args, kwargs), handling=handling, is_in_try=is_in_try)
+    step.preview, step.fields = f"{leaf.label}: {preview}", leaf.family.result_fields
+    step.may_get_copies = leaf.family is not DEFERRED
+    if "stack_info" in kwargs and leaf.logger is not None:
+        step.context = helper_call("eager_stack", receiver or Input(real=leaf.logger))
+    return add_call(trace, tx, step, depth, target, leaf)
+
+
+def _receiver(capture: Capture, receiver: Variable, leaf: Leaf) -> Node:
+    """A library's logger is known to read no tensor through itself."""
+    if real_value(receiver) is UNKNOWN or receiver.source is None:
+        return capture(receiver)
+    return reference(capture.trace, leaf.receiver, receiver.source, is_live=False)
+
+
+def _handling(capture: Capture, leaf: Leaf, kwargs: dict[str, Node]) -> Node | None:
+    """The exception in whose `except` block the call must run. A stdlib call is just handed it."""
+    if not leaf.family.looks_at_caller or leaf.family is WARNINGS:
+        return None
+    wanted = kwargs.get("exc_info", Literal(leaf.name == "exception"))
+    if (
+        leaf.family is not LOGGING
+        or leaf.logger is not leaf.receiver
+        or not isinstance(wanted, Literal)
+    ):
+        return exception_in_hand(capture)
+    if wanted.value and (error := exception_in_hand(capture)) is not None:
+        kwargs["exc_info"] = error
+    return None
+
+
+def _frames_seen(target: Target, leaf: Leaf) -> int:
+    """How far up the stack the call may look."""
+    if not leaf.family.looks_at_caller:
+        return 0
+    if "stack_info" in target.kwargs or "skip_file_prefixes" in target.kwargs:
+        return WHOLE_STACK
+    position = {WARNINGS.name: 2, LOGGING.name: 6 if leaf.name == "_log" else None}.get(
+        leaf.family.name
+    )
+    given = target.kwargs.get("stacklevel")
+    if position is not None and len(target.args) > position:
+        given = target.args[position]
+    level = 1 if given is None else constant_value(given)
+    if type(level) is not int:
+        return WHOLE_STACK
+    return level + (0 if sinks.finds_caller_as_usual(leaf) else _FRAMES_A_LIBRARY_MAY_SKIP)

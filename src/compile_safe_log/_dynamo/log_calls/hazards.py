@@ -4,62 +4,114 @@ from __future__ import annotations
 
 import io
 import sys
-from typing import Any
 
-from compile_safe_log._dynamo.capture.mutations import sets_global
+from compile_safe_log import _state
+from compile_safe_log._dynamo.capture import exceptions
+from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.internals.translators import contexts_of, frames_of
+from compile_safe_log._dynamo.internals.variables import is_a, real_value
+from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing import call_stack
 from compile_safe_log._dynamo.tracing.guards import guard_that
-from compile_safe_log._dynamo.tracing.targets import Target
+from compile_safe_log._dynamo.tracing.speculative import constant_value
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._dynamo.tracing.variables import real_value
-from compile_safe_log._plan.helpers import raising_sites
-from compile_safe_log._policy import refusals
-from compile_safe_log._policy.callees import logger_under
-from compile_safe_log._policy.raising import why_it_may_raise
+from compile_safe_log._plan.nodes import Step
+from compile_safe_log._policy import refusals, sinks
+from compile_safe_log._policy.families import WARNINGS
+from compile_safe_log._policy.leaves import Leaf, logger_under
 
 
-def check(trace: Trace, tx: Any, target: Target) -> None:
+def check_place(trace: Trace, tx: Translator) -> None:
     if refusal := trace.memory.refused.get(call_stack.site_of(tx)):
         raise refusal
     if call_stack.is_in_returned_generator(tx):
         raise refusals.inside("in a generator that outlives the graph")
     if call_stack.is_in_unrolled_generator(tx):
         raise refusals.needs_seam("a call in a generator")
-    if call_stack.is_in_cached_function(trace, tx):
-        raise refusals.inside_cache()
     regions.check(trace, tx)
-    family = target.callee.family
-    if family == "warnings":
-        is_caught = any("CatchWarnings" in type(item).__name__ for item in call_stack.contexts(tx))
-        if is_caught or sets_global(trace, {"filters", "showwarning", "_showwarnmsg_impl"}):
+    # Dynamo may have made text of it already, which cannot be told from any other.
+    held = (item for frame in frames_of(tx) for item in frame.symbolic_locals.values())
+    if exceptions.has_simulated(trace) and any(exceptions.is_simulated(trace, i) for i in held):
+        raise refusals.simulated_exception()
+
+
+def check_collectives(target: Target, leaf: Leaf) -> None:
+    for keyword in leaf.family.native_keywords:
+        if keyword in target.kwargs and constant_value(target.kwargs[keyword]) is not False:
+            raise refusals.joins_collective(keyword)
+
+
+def check_output(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> None:
+    """Dynamo cannot trace a read from a real stream, but it can from an object of the user's."""
+    if leaf.family is WARNINGS:
+        is_caught = any(is_a(item, names.CatchWarnings) for item in contexts_of(tx))
+        if is_caught or _sets(trace, "filters", "showwarning", "_showwarnmsg_impl"):
             raise refusals.captured_output("warnings")
-    elif sets_global(trace, {"stdout", "stderr"}):
+    elif _sets(trace, "stdout", "stderr"):
         raise refusals.captured_output("sys.stdout or sys.stderr")
-    if family in ("print", "tqdm") and "file" in target.kwargs:
-        file = real_value(target.kwargs["file"])
-        # Dynamo cannot trace a read from a real stream, but it can from an object of the user's.
+    if leaf.family.file_keyword in target.kwargs:
+        file = real_value(target.kwargs[leaf.family.file_keyword])
         is_stream = type(file).__module__ == "_io" and isinstance(file, io.IOBase)
         if not is_stream and not any(file is known for known in (None, sys.stdout, sys.stderr)):
             raise refusals.captured_output("the file that it prints to")
 
 
-def check_raising(trace: Trace, tx: Any, target: Target) -> bool:
+def check_raising(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> bool:
     """Whether the call is inside a block that catches exceptions, and shows no sign of raising."""
     if not call_stack.may_catch(tx):
         return False
-    callee = target.callee
-    family, function = callee.family, getattr(callee.function, "__func__", callee.function)
-    place = tx.f_code.co_filename, call_stack.line_of(tx)
+    places = [(frame.f_code.co_filename, call_stack.line_of(frame)) for frame in frames_of(tx)]
+    source = None if target.receiver is None else target.receiver.source
+    blank = Leaf(leaf.family, leaf.name)  # the guard must not keep the receiver alive
 
     def why(receiver: object) -> str | None:
-        if place in raising_sites:
+        if _state.raising_sites and not _state.raising_sites.isdisjoint(places):
             return "it has raised before"
-        return why_it_may_raise(family, function, logger_under(receiver))
+        return sinks.why_it_may_raise(blank, logger_under(receiver))
 
-    if cause := why(callee.receiver):
+    if cause := why(leaf.receiver):
         raise refusals.may_be_caught(cause)
-    source = None if target.receiver is None else target.receiver.source
-    claim = f"the call at {place[0]}:{place[1]} is not expected to raise"
-    guard_that(trace, source, callee.receiver, claim, lambda receiver: not why(receiver))
+    claim = f"the call at {places[0][0]}:{places[0][1]} is not expected to raise"
+    guard_that(trace, source, leaf.receiver, claim, lambda receiver: not why(receiver))
     return True
+
+
+def show_state(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Leaf | None) -> None:
+    """Have the call see the frame's changes, unless it is proved that it cannot look at them."""
+    writes = trace.part(Writes)
+    obstacle = writes.show(trace, tx)
+    step.follows = writes.last
+    if obstacle is None:
+        return
+    logger = None if leaf is None else leaf.logger
+    if (
+        logger is None
+        or step.live_inputs
+        or not trace.has_guards
+        or not sinks.runs_no_user_code(logger)
+    ):
+        raise obstacle
+    source = None if target.receiver is None else target.receiver.source
+    claim = "its records meet no filter, handler or formatter of the user's"
+    guard_that(trace, source, logger, claim, lambda it: sinks.runs_no_user_code(logger_under(it)))  # type: ignore[arg-type]
+
+
+def check_lost_writes(trace: Trace) -> None:
+    """Dynamo forgets a change to a subclass of set. A break at a log call has been hiding that."""
+    for owner in trace.part(Writes).changed if trace.has_logged else ():
+        if is_a(owner, names.Set) and not variables.is_new(owner):
+            effects = trace.output.side_effects
+            wholes = (item for item in effects.id_to_variable.values() if is_a(item, names.Object))
+            whole = next((item for item in wholes if variables.builtin_part(item) is owner), None)
+            if whole is not None and whole is not owner and trace.decisions:
+                trace.leave_frame(refusals.lost_write("subclass of set"))
+
+
+def _sets(trace: Trace, *wanted: str) -> bool:
+    return any(
+        is_a(owner, names.Global, names.Module) and not fields.keys().isdisjoint(wanted)
+        for owner, fields in trace.output.side_effects.store_attr_mutations.items()
+    )

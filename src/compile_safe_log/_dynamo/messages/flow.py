@@ -7,78 +7,94 @@ use is handed back to Dynamo. The guess keeps that from happening in code that d
 from __future__ import annotations
 
 import dis
-import enum
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-_LOG_WORDS = frozenset(
-    {"log", "logger", "logging", "warn", "warning", "warnings", "print", "write", "report"}
-    | {"debug", "info", "error", "critical", "exception", "fatal", "record"}
-)
-_ADDS_TO_CONTAINER = frozenset({"append", "extend", "insert", "add", "update", "setdefault"})
+from compile_safe_log._dynamo.internals.protocols import Instruction
+from compile_safe_log._dynamo.tracing.call_stack import JUMPS
+from compile_safe_log._policy.bytecode import DottedName, dotted_names
+
+ADDS_TO_CONTAINER = frozenset({"append", "extend", "insert", "add", "update", "setdefault"})
 _CHECKS_OR_UPDATES = re.compile(r"_assert\w*|_check\w*|[a-z]\w*_")
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 _STORES = ("STORE_FAST", "STORE_DEREF")
-_SINKS = ("STORE_", "POP_TOP", "POP_JUMP", "JUMP_IF", "RETURN_VALUE", "RAISE_", "DELETE_")
-_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
+_SINKS = ("STORE_", "POP_TOP", "POP_JUMP", "JUMP_IF", "RAISE_", "DELETE_")
 _COLLECTS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "MAP_ADD", "DICT_UPDATE", "DICT_MERGE")
 
 
-class Use(enum.Flag):
-    NONE = 0
-    LOGGED = enum.auto()  # in a call statement that reads like logging
-    PASSED = enum.auto()  # in some other call statement
-    RETURNED = enum.auto()
-    OTHER = enum.auto()
+@dataclass
+class Uses:
+    """All that becomes of a value."""
+
+    is_other: bool = False  # the program itself seems to use it
+    is_returned: bool = False
+    is_kept: bool = False  # it goes back into the attribute or the global that it came from
+    is_passed: bool = False  # to a call whose result is thrown away
+    names: list[DottedName] = field(default_factory=list)  # what those statements read
+    # The jumps that test it, each with whether that is all the test does, as in `if parts:`.
+    tests: list[tuple[int, bool]] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)  # an attribute's name begins with a dot
 
 
 class Flow:
-    def __init__(self, instructions: Sequence[Any]) -> None:
-        self._code = instructions
-        self._position = {id(item): index for index, item in enumerate(instructions)}
-        self._loads: defaultdict[str, list[int]] = defaultdict(list)
-        self._lines = []
-        self._known: dict[int, tuple[Use, list[str]]] = {}
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self.code = instructions
+        self.index_of = {id(item): index for index, item in enumerate(instructions)}
+        self.stored: set[str] = set()  # what may outlast the call
+        self.lines: list[int] = []
+        self.loads: defaultdict[str, list[int]] = defaultdict(list)
+        self._known: dict[int, Uses] = {}
         line = 0
         for index, item in enumerate(instructions):
             line = item.starts_line or line
-            self._lines.append(line)
-            if item.opname.startswith(_LOADS) and item.opname != "LOAD_FAST_AND_CLEAR":
-                self._loads[item.argval].append(index)
+            self.lines.append(line)
+            if item.opname.startswith((*_LOADS, "LOAD_GLOBAL", "LOAD_ATTR")):
+                if item.opname != "LOAD_FAST_AND_CLEAR":
+                    self.loads[variable_name(item)].append(index)
+            elif item.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+                self.stored.add(variable_name(item))
 
-    def uses(self, index: int) -> Use:
-        """All that becomes of the result of the instruction at `index`."""
-        total, queue = Use.NONE, [index]
+    def uses(self, starts: Iterable[int]) -> Uses:
+        """All that becomes of the results of the instructions at `starts`."""
+        total, queue = Uses(), list(starts)
         seen: set[str] = set()
-        while queue and Use.OTHER not in total:
+        while queue and not total.is_other:
             if (start := queue.pop()) not in self._known:
                 self._known[start] = self._follow(start)
-            use, names = self._known[start]
-            total |= use
-            for name in set(names) - seen:
+            for name, value in vars(self._known[start]).items():
+                vars(total)[name] = vars(total)[name] + value
+            for name in set(self._known[start].variables) - seen:
                 seen.add(name)
-                queue += self._loads[name]
+                queue += self.loads[name]
         return total
 
-    def _follow(self, start: int) -> tuple[Use, list[str]]:
-        """How the statement ends that a value is part of, and the variables that it goes into."""
-        index, top, position = start + 1, 0, 0
-        for _ in self._code:
-            if index == len(self._code):
+    def statement_start(self, end: int, first: int) -> int:
+        """Where the statement begins that ends at `end`, and is known to reach back to `first`."""
+        while first and self.lines[first - 1] >= self.lines[end]:
+            if self.code[first - 1].opname.startswith(("POP_TOP", "RETURN", "RESUME")):
                 break
-            item = self._code[index]
+            first -= 1
+        return first
+
+    def _follow(self, start: int) -> Uses:
+        """How the statement ends that a value is part of."""
+        index, top, position = start + 1, 0, 0
+        for _ in self.code:
+            if index == len(self.code):
+                break
+            item = self.code[index]
             name, is_on_top = item.opname, position == top
-            if name in _JUMPS or (name == "FOR_ITER" and not is_on_top):
-                top += _effect(item, jump=True)
-                index = self._position[id(item.target)]
+            if name in JUMPS or (name == "FOR_ITER" and not is_on_top):
+                top += stack_effect(item, jump=True)
+                index = self.index_of[id(item.target)]
                 continue
             if is_on_top and name in ("FOR_ITER", "UNPACK_SEQUENCE"):
-                return Use.NONE, list(self._targets(index + 1))
-            if is_on_top and name == "YIELD_VALUE":
-                return Use.RETURNED, []
-            top += _effect(item)
+                return Uses(variables=list(self._targets(index + 1)))
+            if name in ("YIELD_VALUE", "RETURN_VALUE"):
+                return Uses(is_returned=is_on_top, is_other=not is_on_top)
+            top += stack_effect(item)
             if top < position and name.startswith(_SINKS):
                 return self._sink(start, index)
             if name == "SWAP":
@@ -87,67 +103,67 @@ class Flow:
             elif top < position:
                 position = top - item.arg + 1 if name in _COLLECTS else top
             index += 1
-        return Use.OTHER, []
+        return Uses(is_other=True)
 
     def _targets(self, index: int) -> Iterator[str]:
-        while (item := self._code[index]).opname in (*_STORES, "UNPACK_SEQUENCE"):
+        while (item := self.code[index]).opname in (*_STORES, "UNPACK_SEQUENCE"):
             if item.opname in _STORES:
                 yield item.argval
             index += 1
 
-    def _sink(self, start: int, index: int) -> tuple[Use, list[str]]:
-        name = self._code[index].opname
+    def _sink(self, start: int, index: int) -> Uses:
+        item = self.code[index]
+        name = item.opname
         if name in _STORES:
-            return Use.NONE, [self._code[index].argval]
-        if name == "RETURN_VALUE":
-            return Use.RETURNED, []
+            return Uses(variables=[item.argval])
+        if name in ("STORE_ATTR", "STORE_GLOBAL"):
+            loads = self.loads[variable_name(item)]
+            is_update = any(self.lines[load] == self.lines[index] for load in loads if load < index)
+            return Uses(is_other=not is_update, is_kept=True, variables=[variable_name(item)])
         if name == "STORE_SUBSCR":
             # In `d[k] += v` the container is pushed before the value, not after it.
-            is_augmented = self._code[index - 1].opname in ("SWAP", "ROT_THREE")
+            is_augmented = self.code[index - 1].opname in ("SWAP", "ROT_THREE")
             return self._into(self._operand_start(index, 3 if is_augmented else 2))
-        if name == "POP_TOP" and "CALL" in self._code[index - 1].opname:
+        if name == "POP_TOP" and "CALL" in self.code[index - 1].opname:
             return self._call_statement(index - 1)
-        is_bare_test = "JUMP" in name and all(
-            item.opname == "TO_BOOL" for item in self._code[start + 1 : index]
-        )
-        is_load = self._code[start].opname.startswith(_LOADS)
-        # `if parts:` and `raise ValueError(message)` say nothing either way.
-        return (Use.NONE if (is_bare_test and is_load) or "RAISE" in name else Use.OTHER), []
+        if "JUMP" in name:
+            is_load = self.code[start].opname.startswith(_LOADS)
+            is_bare = is_load and all(i.opname == "TO_BOOL" for i in self.code[start + 1 : index])
+            return Uses(tests=[(index, is_bare)])
+        return Uses(is_other="RAISE" not in name)  # `raise ValueError(message)` says nothing
 
-    def _call_statement(self, end: int) -> tuple[Use, list[str]]:
-        first = self._operand_start(end + 1, 1)
-        # The arms of a conditional expression mislead that count, so take the whole line too.
-        while first and self._lines[first - 1] >= self._lines[end]:
-            if self._code[first - 1].opname.startswith(("POP_TOP", "RETURN", "RESUME")):
-                break
-            first -= 1
-        loads = [
-            (index, item.argval)
-            for index, item in enumerate(self._code[first:end], first)
-            if item.opname.startswith("LOAD_") and item.opname != "LOAD_CONST"
-            if isinstance(item.argval, str)
-        ]
-        for index, name in loads[1:2]:
-            if name in _ADDS_TO_CONTAINER:
-                return self._into(index - 1)
-        if any(_LOG_WORDS.intersection(name.lower().split("_")) for _, name in loads):
-            return Use.LOGGED, []
-        is_known = any(_CHECKS_OR_UPDATES.fullmatch(name) for _, name in loads)
-        return (Use.OTHER if is_known else Use.PASSED), []
+    def _call_statement(self, end: int) -> Uses:
+        # The arms of a conditional expression mislead the count of operands, so take the line too.
+        first = self.statement_start(end, self._operand_start(end + 1, 1))
+        names = dotted_names(self.code[first:end])
+        if names and len(names[0]) == 2 and names[0][1] in ADDS_TO_CONTAINER:
+            return Uses(variables=[names[0][0]], names=names[:1], is_other=self._is_global(first))
+        if names and _CHECKS_OR_UPDATES.fullmatch(names[0][-1]):
+            return Uses(is_other=True)
+        return Uses(is_passed=True, names=names)
 
     def _operand_start(self, index: int, count: int) -> int:
         """Where the code begins that pushes the top `count` operands of an instruction."""
         while index and count > 0:
             index -= 1
-            count -= _effect(self._code[index])
+            count -= stack_effect(self.code[index])
         return index
 
-    def _into(self, index: int) -> tuple[Use, list[str]]:
-        item = self._code[index]
-        return (Use.NONE, [item.argval]) if item.opname.startswith(_LOADS) else (Use.OTHER, [])
+    def _is_global(self, first: int) -> bool:
+        load = next(item for item in self.code[first:] if item.opname.startswith("LOAD_"))
+        return load.opname == "LOAD_GLOBAL" and len(self.loads[load.argval]) == 1
+
+    def _into(self, index: int) -> Uses:
+        item = self.code[index]
+        is_variable = item.opname.startswith(_LOADS)
+        return Uses(variables=[item.argval]) if is_variable else Uses(is_other=True)
 
 
-def _effect(item: Any, jump: bool = False) -> int:
+def variable_name(item: Instruction) -> str:
+    return f".{item.argval}" if item.opname.endswith("_ATTR") else item.argval
+
+
+def stack_effect(item: Instruction, jump: bool = False) -> int:
     try:
         return dis.stack_effect(item.opcode, item.arg or 0, jump=jump)
     except ValueError:  # it takes no argument

@@ -1,64 +1,169 @@
-"""Weigh the signs that the value which is being computed is for a log call."""
+"""Guess whether the value that is being computed, or the branch being taken, is for a log call."""
 
 from __future__ import annotations
 
-import enum
+import functools
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from compile_safe_log._dynamo.messages.flow import Flow, Use
-from compile_safe_log._dynamo.tracing.call_stack import site_of, translators
-from compile_safe_log._dynamo.tracing.speculative import MethodReference
-from compile_safe_log._dynamo.tracing.targets import is_log_function
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import SideEffects, Translator, Variable
+from compile_safe_log._dynamo.internals.translators import frames_of
+from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
+from compile_safe_log._dynamo.messages.arms import Junctions
+from compile_safe_log._dynamo.messages.flow import Flow, Uses
+from compile_safe_log._dynamo.tracing.call_stack import site_of
+from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._dynamo.tracing.variables import bound_method, is_a, real_value, settled
-from compile_safe_log._plan.nodes import UNKNOWN
-from compile_safe_log._policy.callees import mentions_logging
+from compile_safe_log._policy import leaves
+from compile_safe_log._policy.bytecode import dotted_names_in
+from compile_safe_log._policy.evidence import OWN_BODY, UNKNOWN, Evidence, Scales
 
 # Each wrong guess traces the frame again, so guess less as they add up. Dynamo gives up at 100.
 _RESTARTS_BEFORE_CAUTION = 8
 _RESTARTS_BEFORE_GIVING_UP = 40
 
 
-class Evidence(enum.IntEnum):
-    NONE = 0
-    WEAK = 1
-    STRONG = 2
+class _Functions(dict[int, tuple[CodeType, Flow, Junctions]]):
+    """By the id of the code, which may not hash if Dynamo wrote it. The code keeps that id."""
 
 
-def may_speculate(trace: Trace, tx: Any, *, is_common: bool = False) -> bool:
+def flow_of(trace: Trace, tx: Translator) -> Flow:
+    functions = trace.part(_Functions)
+    if id(tx.f_code) not in functions:
+        flow = Flow(tx.instructions)
+        functions[id(tx.f_code)] = tx.f_code, flow, Junctions(flow)
+    return functions[id(tx.f_code)][1]
+
+
+def junctions_of(trace: Trace, tx: Translator) -> Junctions:
+    flow_of(trace, tx)
+    return trace.part(_Functions)[id(tx.f_code)][2]
+
+
+def may_speculate(
+    trace: Trace, tx: Translator, evidence: Evidence = Evidence.CERTAIN, *, is_common: bool = False
+) -> bool:
     """`is_common` marks operations, such as arithmetic on sizes, that models are full of."""
+    memory = trace.memory
+    needed = Evidence.LIKELY if is_common else Evidence.WEAK
+    if memory.is_quiet and not trace.has_logged:  # code that never logs is traced twice at most
+        needed = Evidence.CERTAIN
     limit = _RESTARTS_BEFORE_CAUTION if is_common else _RESTARTS_BEFORE_GIVING_UP
-    if trace.memory.restarts >= limit:
+    if evidence < needed or memory.restarts >= limit:
         return False
-    return not trace.memory.denied or site_of(tx) not in trace.memory.denied
+    if memory.denied and site_of(tx) in memory.denied:
+        return False
+    trace.has_doubt |= evidence < Evidence.CERTAIN
+    return True
 
 
-def evidence_of_logging(trace: Trace, tx: Any) -> Evidence:
-    for frame in translators(tx):
-        if any(map(_is_log_callable, frame.stack)):
-            return Evidence.STRONG
-        if (key := id(frame.f_code)) not in trace.flows:  # code that Dynamo wrote may not hash
-            trace.flows[key] = frame.f_code, Flow(frame.instructions)
-        uses = trace.flows[key][1].uses((frame.instruction_pointer or 0) - 1)
-        if Use.OTHER in uses:
+def for_value(
+    trace: Trace, tx: Translator, *, is_common: bool = False, may_be_tested: bool = True
+) -> Evidence:
+    """That the result of the instruction which is being traced is only logged."""
+    if trace.condition is not None and not is_common:
+        return Evidence.CERTAIN
+    best = Evidence.NONE
+    for frame in frames_of(tx):
+        if any(map(_is_leaf, frame.stack)):
+            return Evidence.CERTAIN
+        uses = flow_of(trace, frame).uses([(frame.instruction_pointer or 0) - 1])
+        if uses.is_other:
+            return Evidence.NONE
+        for jump, is_bare in uses.tests:
+            evidence = for_branch(trace, frame, jump)
+            if not may_be_tested or (is_common and does_more(trace, frame, jump)):
+                evidence = Evidence.NONE
+            if evidence is Evidence.NONE and not is_bare:
+                return Evidence.NONE
+            best = max(best, evidence)
+        best = max(best, _weigh(trace, frame, uses))
+        if best is Evidence.CERTAIN or not uses.is_returned:
             break
-        if Use.LOGGED in uses:
-            return Evidence.STRONG
-        if Use.PASSED in uses:
-            return Evidence.STRONG if any(map(_is_helper, frame.stack)) else Evidence.WEAK
-        if Use.RETURNED not in uses:
-            break
-    return Evidence.NONE
+    return best
 
 
-def _is_log_callable(variable: Any) -> bool:
-    if is_a(variable, MethodReference):
-        return variable.callee is not None
-    return variable is not None and is_log_function(variable)
+def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
+    """That the arms of a jump log, or choose a value that is logged."""
+    if (id(tx.f_code), jump + 1) in trace.memory.refused_branches:
+        return Evidence.NONE
+    arms = junctions_of(trace, tx).arms(jump)
+    evidence = trace.part(Scales).of_names(arms.names, functools.partial(_look_up, tx))
+    uses = flow_of(trace, tx).uses(arms.results)
+    if not uses.is_other:
+        evidence = max(evidence, _weigh(trace, tx, uses))
+        callers = (frame for frame in frames_of(tx) if frame is tx or uses.is_returned)
+        if arms.results and any(_is_leaf(item) for frame in callers for item in frame.stack):
+            evidence = Evidence.CERTAIN
+    return evidence if evidence > Evidence.WEAK else Evidence.NONE
 
 
-def _is_helper(variable: Any) -> bool:
+def does_more(trace: Trace, tx: Translator, jump: int) -> bool:
+    arms = junctions_of(trace, tx).arms(jump)
+    return arms.leave or flow_of(trace, tx).uses(arms.results).is_other
+
+
+def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evidence:
+    """That calling it logs."""
+    if variable is None:
+        return Evidence.NONE
+    variable, scales = settled(variable), trace.part(Scales)
+    if is_method(variable):
+        return Evidence.NONE if receiver_value(variable.receiver) is UNKNOWN else Evidence.CERTAIN
+    if is_a(variable, names.Partial):
+        return for_callable(trace, tx, field(variable, "func"))
+    if method := variables.bound_method(variable):
+        return scales.of_callable(method[0], real_value(method[1]))
+    return scales.of_callable(_likeness(tx, variable))
+
+
+def has_own_leaf(trace: Trace, tx: Translator, function: Variable) -> bool:
+    """Whether a function that the frame has made calls a leaf itself, and not through a helper."""
+    return (
+        trace.part(Scales).of_callable(_likeness(tx, function), depth=OWN_BODY) is Evidence.CERTAIN
+    )
+
+
+def contents_of(effects: SideEffects, cell: Variable) -> Variable | None:
+    stored = effects.store_attr_mutations.get(cell, {})
+    return stored.get("cell_contents", vars(cell).get("pre_existing_contents"))
+
+
+def _weigh(trace: Trace, tx: Translator, uses: Uses) -> Evidence:
+    scales, look_up = trace.part(Scales), functools.partial(_look_up, tx)
+    # A counter may be logged by any helper of the function that counts.
+    read = dotted_names_in(tx.f_code) if uses.is_kept and not uses.names else uses.names
+    found = [scales.of_names(read, look_up), Evidence.WEAK if uses.is_passed else Evidence.NONE]
+    if (uses.is_passed or uses.is_returned) and found[0] < Evidence.CERTAIN:
+        found += [for_callable(trace, tx, item) for item in tx.stack]
+    return max(found)
+
+
+def _is_leaf(variable: Variable | None) -> bool:
     if variable is None:
         return False
-    real = real_value(variable)
-    return mentions_logging(bound_method(settled(variable))[0] if real is UNKNOWN else real)
+    if is_method(variable):
+        receiver = receiver_value(variable.receiver)
+        return leaves.method_leaf(receiver, variable.method_name) is not None
+    return leaves.function_leaf(real_value(variable)) is not None
+
+
+def _look_up(tx: Translator, name: str) -> Any:
+    if name in tx.symbolic_locals:
+        return _likeness(tx, tx.symbolic_locals[name])
+    if name in tx.f_code.co_varnames:
+        return UNKNOWN
+    return tx.f_globals.get(name, tx.f_builtins.get(name, UNKNOWN))
+
+
+def _likeness(tx: Translator, variable: Variable | None, depth: int = 0) -> Any:
+    """The real value. For a function that the frame has made, one with the same code."""
+    if variable is not None and is_a(variable, names.Cell):
+        variable = contents_of(tx.output.side_effects, variable)
+    if variable is None or not is_a(variable, names.NestedFunction) or depth > 1:
+        return UNKNOWN if variable is None else real_value(variable)
+    function: Any = variable
+    cells = function.closure.items if function.closure else ()
+    closure = tuple(CellType(_likeness(tx, cell, depth + 1)) for cell in cells)
+    return FunctionType(function.get_code(), function.f_globals, closure=closure)

@@ -6,56 +6,68 @@ the package, the break at a log call nearby hides that.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
-from torch._dynamo import variables
-from torch._dynamo.exc import Unsupported
+from torch.fx import Node as GraphNode
 
-from compile_safe_log import _decisions
-from compile_safe_log._dynamo.capture.tensors import fake_of
+from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.variables import is_a
 from compile_safe_log._dynamo.tracing.call_stack import site_of
-from compile_safe_log._dynamo.tracing.speculative import HostValue
+from compile_safe_log._dynamo.tracing.purity import is_written_since
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._dynamo.tracing.variables import is_a, leaves, settled
-from compile_safe_log._plan.nodes import Step, upstream
-from compile_safe_log._policy.refusals import Refusal
+from compile_safe_log._plan.nodes import Site
+
+_FIXED = names.PutOffText, names.Constant, names.SymNumber, names.Tensor, names.Tuple
+_COPIED = names.List, names.Dict, names.Set
 
 
-def break_if_marked(trace: Trace, tx: Any) -> None:
-    if trace.memory.breaks and (site := site_of(tx)) in trace.memory.breaks:
-        if native := trace.memory.breaks[site]:
-            _decisions.publish(native)
-        raise Unsupported("Text is formatted from a value that the compiled code changes")
+class _Text(NamedTuple):
+    site: Site
+    position: GraphNode | None
+    parts: list[Variable]
 
 
-def watch(trace: Trace, tx: Any, result: Any) -> None:
-    """Note the tensors in text that Dynamo has just put off."""
-    if is_a(result, variables.StringFormatVariable):
-        fakes = [fake_of(leaf) for leaf in leaves(result) if is_a(leaf, variables.TensorVariable)]
-        for fake in fakes:
-            if not fake.is_inference():  # which has no version
-                trace.late_text.append((site_of(tx), fake, fake._version))
+class _Texts(list[_Text]):
+    def __init__(self) -> None:
+        self.stale: set[Site] = set()
+        self.by_container: dict[Variable, set[Site]] = {}
+
+
+def break_if_marked(trace: Trace, tx: Translator) -> None:
+    if trace.memory.breaks and site_of(tx) in trace.memory.breaks:
+        raise names.Unsupported("Text is formatted from a value that the compiled code changes")
+
+
+def watch(trace: Trace, tx: Translator, result: Variable | None) -> None:
+    """Note what is in text that Dynamo has just put off."""
+    if is_a(result, names.PutOffText):
+        texts = trace.part(_Texts)
+        texts.append(_Text(site_of(tx), trace.position, variables.variables_in([result])))
+        for part in texts[-1].parts:
+            if is_a(part, *_COPIED) and variables.is_new(part):
+                texts.by_container.setdefault(part, set()).add(texts[-1].site)
+
+
+def note_change(trace: Trace, variable: Variable) -> None:
+    texts = trace.part(_Texts)
+    texts.stale |= texts.by_container.get(variable, set())
 
 
 def mark_stale(trace: Trace) -> None:
-    """Trace again if a tensor has changed since its text was put off."""
-    if sites := [site for site, fake, version in trace.late_text if fake._version != version]:
-        trace.memory.breaks.update(dict.fromkeys(sites))
+    """Trace again if something in a text may have changed since, or not yet be as it was then."""
+    texts, has_writes = trace.part(_Texts), bool(trace.part(Writes).changed)
+    for site, position, parts in texts:
+        fakes = [variables.fake_of(part) for part in parts if is_a(part, names.Tensor)]
+        is_written = bool(fakes) and is_written_since(trace.output, position, fakes)
+        if is_written or (has_writes and not all(map(_is_plain, parts))):
+            texts.stale.add(site)
+    if texts.stale:
+        trace.memory.breaks |= texts.stale
         trace.restart()
 
 
-def hand_back(
-    trace: Trace, tx: Any, arguments: list[Any], refusal: Refusal, native: _decisions.Decision
-) -> None:
-    """Trace again if a refused call's text is the obstacle, and can be made in another way."""
-    site = site_of(tx)
-    for leaf in arguments:
-        if is_a(leaf, HostValue) and leaf.step.refusal is refusal:
-            # Dynamo may do better with it than we did, as by tracing a `__str__`.
-            steps = [slot for slot in upstream([leaf.step]) if isinstance(slot, Step)]
-            trace.memory.text_sites.setdefault(site, []).extend(s.site for s in steps if s.refusal)
-            leaf.realize()
-    is_put_off = any(is_a(settled(leaf), variables.StringFormatVariable) for leaf in arguments)
-    if is_put_off and (sites := trace.memory.text_sites.pop(site, None)):
-        trace.memory.breaks.update(dict.fromkeys(sites, native))
-        trace.restart()
+def _is_plain(part: Variable) -> bool:
+    is_copied = is_a(part, *_COPIED) and variables.is_new(part)
+    return is_copied or is_a(part, *_FIXED) or variables.is_unread_scalar(part)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-import logging
-import sys
 from typing import NamedTuple
 
 import torch
 
-from compile_safe_log._dynamo.internals.patches import Patches, active_seams
-
-_log = logging.getLogger("compile_safe_log")
+from compile_safe_log import _state
+from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals.lookup import CORE, Absent, missing
+from compile_safe_log._dynamo.internals.patches import Patches
+from compile_safe_log._settings.mode_rules import current_rules
+from compile_safe_log._settings.values import SettingError
 
 
 class SeamState(NamedTuple):
@@ -20,107 +21,119 @@ class SeamState(NamedTuple):
     detail: str
 
 
-# Each is a module with `patch(patches)`. Nothing can be deferred without the first two.
-_SEAMS = {
-    "output": "running deferred calls after the graph",
-    "calls": "recognising log calls",
-    "compilation": "keeping disabled calls out of the graph",
-    "opcodes": "f-strings and operators in messages",
-    "closures": "messages built in comprehensions and nested functions",
-    "exceptions": "logging an exception that is being handled",
-    "dead_code": "removing tensor work that only dropped calls need",
-    "graph_errors": "naming the pending calls when a graph raises",
-    "own_frames": "keeping the package's handlers from being compiled",
-    "region_reuse": "calls under nested_compile_region",
-    "backward": "calls in an autograd.Function's backward",
-}
-_ESSENTIAL = ("output", "calls")
+class _Seam(NamedTuple):
+    purpose: str
+    needs: tuple[str, ...] = ()  # the seams above it without which it would be wrong
 
-_patches: list[Patches] = []
-_problems: dict[str, str] = {}
-_reported: set[str] = set()
-_has_tried = False
+
+# Each is a module with `patch(patches)`. Nothing can be deferred without the first five.
+_SEAMS = {
+    "boundary": _Seam("keeping the package's faults from the user's compile"),
+    "output": _Seam("running deferred calls after the graph"),
+    "calls": _Seam("recognising log calls"),
+    "caches": _Seam("calls in cached functions"),
+    "writes": _Seam("showing a call the state at its place"),
+    "compilation": _Seam("keeping disabled calls out of the graph"),
+    "opcodes": _Seam("f-strings and operators in messages"),
+    "closures": _Seam("messages built in comprehensions and nested functions"),
+    "exceptions": _Seam("logging an exception that is being handled"),
+    "dead_code": _Seam("removing tensor work that only dropped calls need"),
+    "branches": _Seam("branches and flags that exist for logging", ("opcodes", "exceptions")),
+    "graph_errors": _Seam("naming the pending calls when a graph raises"),
+    "own_frames": _Seam("keeping the package's handlers from being compiled"),
+    "region_reuse": _Seam("calls under nested_compile_region"),
+    "backward": _Seam("calls in a backward pass"),
+}
+_ESSENTIAL = list(_SEAMS)[:5]
+# What only some releases of PyTorch can support.
+_FEATURES = {
+    "function_outputs": (releases.CAN_WIDEN_FUNCTIONS, "tensors logged in a Function's forward"),
+    "generators": (releases.HAS_LAZY_GENERATORS, "calls inside a generator"),
+}
 
 
 def activate() -> None:
-    global _has_tried
-    if not _has_tried:
-        _has_tried = True
+    if not _state.seams and not _state.problems:
         _patch_all()
         _discard_compiled_code()
-    elif (
-        active_seams and sys.modules["compile_safe_log._dynamo.tracing.trace"].rules_have_changed()
-    ):
+    elif _have_rules_changed():
         _discard_compiled_code()
 
 
 def deactivate() -> None:
-    global _has_tried
-    if _has_tried:
-        _has_tried = False
+    if _state.seams:
         _undo_all()
         _discard_compiled_code()
 
 
 def seam_states() -> list[SeamState]:
     """Each seam, then each feature that only some releases of PyTorch can support."""
-    importlib.import_module("torch._dynamo")
     states = []
-    for name, purpose in _SEAMS.items():
-        problem = _problems.get(name, "not installed")
-        is_active = name in active_seams
+    for name, (purpose, _) in _SEAMS.items():
+        is_active, problem = name in _state.seams, _state.problems.get(name, "not installed")
         states.append(SeamState(name, is_active, purpose if is_active else f"{purpose}: {problem}"))
-    if active_seams:
-        from compile_safe_log._dynamo.subgraphs.regions import can_widen_functions
-        from compile_safe_log._dynamo.tracing.call_stack import has_lazy_generators
-
-        for name, is_active, purpose in (
-            ("function_outputs", can_widen_functions(), "tensors logged in a Function's forward"),
-            ("generators", has_lazy_generators(), "calls inside a generator"),
-        ):
-            detail = purpose if is_active else f"{purpose}: left native on this release"
-            states.append(SeamState(name, is_active, detail))
+    for name, (is_active, purpose) in _FEATURES.items() if _state.seams else ():
+        problem = _state.problems.get(name, "left native on this release")
+        states.append(SeamState(name, is_active, purpose if is_active else f"{purpose}: {problem}"))
     return states
 
 
 def _patch_all() -> None:
-    _problems.clear()
-    for name, purpose in _SEAMS.items():
-        patches = Patches()
-        try:
-            importlib.import_module(f"{__package__}.{name}").patch(patches)
-        except Exception as error:  # whatever changed, it must not fail the user's import of torch
-            patches.undo()
-            _problems[name] = f"{type(error).__name__}: {error}"
-            _report(name, "every log call" if name in _ESSENTIAL else purpose)
-            if name in _ESSENTIAL:
-                _undo_all()
-                return
-        else:
-            _patches.append(patches)
-            active_seams.add(name)
-
-
-def _undo_all() -> None:
-    active_seams.clear()
-    while _patches:
-        _patches.pop().undo()
-
-
-def _report(name: str, consequence: str) -> None:
-    if name not in _reported:
-        _reported.add(name)
-        _log.warning(
-            "compile_safe_log does not fit the %r seam of torch %s (%s), so this is left to "
-            "PyTorch: %s. Upgrade compile_safe_log, or report it with `compile-safe-log doctor`.",
-            *(name, torch.__version__, _problems[name], consequence),
+    problems = _state.problems
+    for name in (*_SEAMS, *_FEATURES):
+        lacks = missing.get(CORE if name in _ESSENTIAL else name, [])
+        if lacks or not problems.keys().isdisjoint(_SEAMS.get(name, _Seam("")).needs):
+            problems[name] = (
+                f"torch has no {', '.join(lacks)}" if lacks else "a seam it needs is off"
+            )
+        elif name in _SEAMS:
+            _patch(name)
+        if name in problems and name in _ESSENTIAL:
+            _undo_all()
+            break
+    if problems:
+        is_total = not _state.seams
+        lost = ["every log call"] if is_total else [_purpose(name) for name in problems]
+        causes = "; ".join(f"the {name!r} seam: {problem}" for name, problem in problems.items())
+        _state.report_once(
+            causes,
+            f"compile_safe_log does not fit torch {torch.__version__} ({causes}), so this is left "
+            f"to PyTorch: {'; '.join(lost)}. Upgrade compile_safe_log, or report it with the "
+            "output of `compile-safe-log doctor`.",
         )
 
 
+def _patch(name: str) -> None:
+    patches = Patches()
+    try:
+        # Imported only now: these modules subclass what may be missing.
+        patches.recover = importlib.import_module(f"{__package__}.boundary").recover
+        importlib.import_module(f"{__package__}.{name}").patch(patches)
+    except Exception as error:  # whatever changed, it must not fail the user's import of torch
+        patches.undo()
+        _state.problems[name] = f"{type(error).__name__}: {error}"
+    else:
+        _state.seams[name] = patches.undo
+
+
+def _purpose(name: str) -> str:
+    return _SEAMS[name].purpose if name in _SEAMS else _FEATURES[name][1]
+
+
+def _undo_all() -> None:
+    while _state.seams:
+        _state.seams.popitem()[1]()
+
+
+def _have_rules_changed() -> bool:
+    try:
+        return any(rules != current_rules() for rules in _state.rules_compiled_with)
+    except SettingError:
+        return True
+
+
 def _discard_compiled_code() -> None:
-    convert_frame = sys.modules["torch._dynamo.convert_frame"]
-    seen = getattr(getattr(convert_frame, "input_codes", None), "seen", True)
-    if seen:  # a reset also loads Inductor's caches, which a process that has just started can skip
+    # A reset also loads Inductor's caches, which a process that has just started can skip.
+    if names.input_codes is Absent or missing.get("reset") or names.input_codes.seen:
         torch.compiler.reset()
-    if trace := sys.modules.get("compile_safe_log._dynamo.tracing.trace"):
-        trace.forget_rules()
+    _state.rules_compiled_with.clear()

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import threading
+import contextvars
 from typing import Any
 
-from torch._dynamo.convert_frame import ConvertFrameAssert
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.patches import Original, Patches
+from compile_safe_log._settings.mode_rules import current_rules, is_strict
 
-from compile_safe_log._dynamo.internals.patches import Patches
-from compile_safe_log._settings.mode_rules import current_rules
-
-_state = threading.local()
+_keeps_guards = contextvars.ContextVar("keeps_guards", default=False)
 
 
 def patch(patches: Patches) -> None:
-    patches.wrap(ConvertFrameAssert, "__call__", _convert, "self", "frame", "cache_entry", "hooks")
+    patches.wrap(names.CONVERT_FRAME, _convert)
 
 
 def keeps_every_guard() -> bool:
     """False under a guard filter, and for ways of compiling that do not pass through here."""
-    return getattr(_state, "keeps_guards", False)
+    return _keeps_guards.get()
 
 
-def _convert(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    current_rules()  # raises here, where Dynamo does not call a bad setting its own internal error
-    hooks = args[2] if len(args) > 2 else kwargs["hooks"]
-    before = keeps_every_guard()
-    _state.keeps_guards = getattr(hooks, "guard_filter_fn", None) is None
+def _convert(original: Original, _: object, __: object, ___: object, hooks: object) -> Any:
+    # They raise here, where Dynamo does not call a bad setting its own internal error.
+    current_rules()
+    is_strict()
+    token = _keeps_guards.set(vars(hooks).get(names.GUARD_FILTER) is None)
     try:
-        return wrapped(*args, **kwargs)
+        return original()
     finally:
-        _state.keeps_guards = before
+        _keeps_guards.reset(token)

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
-from torch._dynamo.output_graph import OutputGraph
+from compile_safe_log import _state
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.patches import Original, Patches
+from compile_safe_log._dynamo.internals.protocols import Output
+from compile_safe_log._dynamo.tracing.trace import trace_of
 
-from compile_safe_log._dynamo.internals.patches import Patches
-from compile_safe_log._dynamo.tracing.trace import existing_trace
-
-_log = logging.getLogger("compile_safe_log")
 _MOST_LINES = 100
 
 
 def patch(patches: Patches) -> None:
-    patches.wrap(OutputGraph, "call_user_compiler", _call_user_compiler, "self", "gm")
+    patches.wrap(names.CALL_BACKEND, _call_backend)
 
 
-def _call_user_compiler(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
-    compiled = wrapped(*args, **kwargs)
-    trace = existing_trace(output)
+def _call_backend(original: Original, output: Output, _: object) -> Any:
+    compiled = original()
+    trace = trace_of(output)
     if trace is None or not trace.pending_calls or trace.is_saved:  # only the original can be saved
         return compiled
     notice = _notice(trace.pending_calls)
@@ -34,7 +33,7 @@ def _call_user_compiler(wrapped: Any, output: Any, args: Any, kwargs: Any) -> An
             return compiled(*inputs)
         except BaseException as error:
             # The record reaches log files, and is seen even if the program catches the error.
-            _log.error("%s", notice)
+            _state.log.error("%s", notice)
             if hasattr(error, "add_note"):
                 error.add_note(notice)
             raise

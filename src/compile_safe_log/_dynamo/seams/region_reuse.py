@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from typing import Any
 
-from compile_safe_log._dynamo.internals.patches import Patches
-from compile_safe_log._dynamo.tracing.trace import existing_trace
-
-_MODULE = "torch._dynamo.variables.invoke_subgraph"
+from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals.patches import Original, Patches
+from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.subgraphs import regions
+from compile_safe_log._dynamo.tracing.trace import trace_of
 
 
 def patch(patches: Patches) -> None:
-    if importlib.util.find_spec(_MODULE):  # older releases trace every use
-        patches.wrap(importlib.import_module(_MODULE), "save_reuse_entry", _save, "tx")
+    if releases.REUSES_REGIONS:
+        patches.wrap(names.SAVE_REGION, _save)
 
 
-def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    output = (args[0] if args else kwargs["tx"]).output
-    if (trace := existing_trace(output)) is not None:
-        finished = {t for t in trace.unreusable_regions if t.parent is output.current_tracer}
-        if finished:
-            trace.unreusable_regions -= finished
-            return None
-    return wrapped(*args, **kwargs)
+def _save(original: Original, tx: Translator) -> Any:
+    trace = trace_of(tx.output)
+    return original() if trace is None or regions.may_reuse_last_region(trace) else None

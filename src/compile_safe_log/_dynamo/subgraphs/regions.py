@@ -5,18 +5,22 @@ A tensor leaves as one more output of the subgraph, added once Dynamo has built 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx import Graph, GraphModule
+from torch.fx import Node as GraphNode
 
-from compile_safe_log._dynamo.capture import tensors as snapshots
-from compile_safe_log._dynamo.internals.patches import active_seams
-from compile_safe_log._dynamo.tracing.call_stack import translators
-from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Input, Step, inputs_of, needed_steps
+from compile_safe_log import _state
+from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals.protocols import Fake, Tracer, Translator
+from compile_safe_log._dynamo.internals.translators import frames_of, operator_of
+from compile_safe_log._dynamo.internals.variables import constant, fake_of
+from compile_safe_log._dynamo.tracing import tensor_copies
+from compile_safe_log._dynamo.tracing.purity import is_dtensor
+from compile_safe_log._dynamo.tracing.trace import Stage, Trace
+from compile_safe_log._plan.nodes import Input, Operation, Step, inputs_of, needed_steps
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import Refusal
 
@@ -28,69 +32,77 @@ _SUPPORTED = frozenset(
 )
 
 
-def check(trace: Trace, tx: Any) -> None:
+class _Unreusable(set[Tracer]):
+    """The regions in which something was logged or asked of a logger."""
+
+
+class _Collectives:
+    def __init__(self) -> None:
+        self.are_present = False
+        self.checked: set[GraphNode] = set()
+
+
+def check(trace: Trace, tx: Translator) -> None:
     """Refuse a call in a kind of subgraph that it cannot be brought out of."""
+    if is_in_backward(trace, tx):
+        if "backward" not in _state.seams or trace.is_saved:
+            raise refusals.inside("in a backward pass")
+        return
     for tracer in _open_regions(trace):
         kind = _kind(tracer)
         if kind == _FUNCTION and _kind(tracer.parent) == _FUNCTION:
-            if not is_in_backward(trace, tx):
-                raise refusals.inside("in a subgraph of an autograd.Function's backward")
-            if "backward" not in active_seams or trace.is_saved:
-                raise refusals.inside("in an autograd.Function's backward")
-            return
+            raise refusals.inside("in a subgraph of an autograd.Function's backward")
         if kind not in _SUPPORTED:
             raise refusals.inside(f"under {kind}")
-        if kind == _REUSED and "region_reuse" not in active_seams:
+        if kind == _REUSED and "region_reuse" not in _state.seams:
             raise refusals.needs_seam("a call under nested_compile_region")
 
 
-def is_in_backward(trace: Trace, tx: Any) -> bool:
+def is_in_backward(trace: Trace, tx: Translator) -> bool:
     """Dynamo traces a Function's backward as a child of its forward."""
     tracer = trace.region
     return (
         tracer is not None
         and _kind(tracer) == _kind(tracer.parent) == _FUNCTION
-        and any(frame.f_code.co_name == "backward" for frame in translators(tx))
+        and any(frame.f_code.co_name == "backward" for frame in frames_of(tx))
     )
 
 
 def forbid_reuse(trace: Trace) -> None:
     """A region that is reused is not traced again, and its log calls would go unseen."""
-    trace.unreusable_regions.update(t for t in _open_regions(trace) if _kind(t) == _REUSED)
+    trace.part(_Unreusable).update(t for t in _open_regions(trace) if _kind(t) == _REUSED)
+
+
+def may_reuse_last_region(trace: Trace) -> bool:
+    unreusable = trace.part(_Unreusable)
+    finished = {tracer for tracer in unreusable if tracer.parent is trace.output.current_tracer}
+    unreusable -= finished
+    return not finished
 
 
 def has_collectives(trace: Trace) -> bool:
     """Whether ranks could wait for each other in the graph so far. Their graphs must then agree."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    modules = [m for m in trace.output.nn_modules.values() if isinstance(m, torch.fx.GraphModule)]
-    for holder in (*trace.output.tracers, *modules):
-        for node in reversed(holder.graph.nodes):
-            if trace.nodes_without_collectives is None or node in trace.nodes_without_collectives:
+    found = trace.part(_Collectives)
+    modules = [m for m in trace.output.nn_modules.values() if isinstance(m, GraphModule)]
+    for graph in [*(tracer.graph for tracer in trace.output.tracers), *(m.graph for m in modules)]:
+        for node in reversed(graph.nodes):
+            if found.are_present or node in found.checked:
                 break
-            trace.nodes_without_collectives.add(node)
+            found.checked.add(node)
             name = f"{getattr(node.target, '__module__', '')} {node.target}"
-            is_distributed = snapshots.is_dtensor(node.meta.get("example_value"))
-            if is_distributed or "c10d" in name or "distributed" in name:
-                trace.nodes_without_collectives = None
-    return trace.nodes_without_collectives is None
+            is_distributed = is_dtensor(node.meta.get("example_value"))
+            found.are_present = is_distributed or "c10d" in name or "distributed" in name
+    return found.are_present
 
 
-@functools.cache
-def can_widen_functions() -> bool:
-    """Whether an autograd.Function's forward graph returns a flat tuple, which can be added to."""
-    from torch._functorch import autograd_function
-
-    call = getattr(getattr(autograd_function, "AutogradFunctionApply", None), "__call__", None)  # noqa: B004
-    return "saved_for_backward_idx" in getattr(getattr(call, "__code__", None), "co_consts", ())
-
-
-def hoist_finished(trace: Trace, tx: Any, first_step: int) -> None:
+def hoist_finished(trace: Trace, tx: Translator, first_step: int) -> None:
     """Handle the steps, from `first_step` on, whose subgraph has been traced to its end."""
     still_open = {None, *_open_regions(trace)}
     finished = [step for step in trace.steps[first_step:] if step.region not in still_open]
-    by_region: dict[Any, list[Step]] = {}
-    for step in needed_steps(finished):
+    by_region: dict[Tracer, list[Step]] = {}
+    for step in needed_steps(finished) if trace.memory.stage is Stage.WHOLE else ():
         by_region.setdefault(step.region, []).append(step)
     for tracer, steps in by_region.items():
         try:
@@ -99,7 +111,7 @@ def hoist_finished(trace: Trace, tx: Any, first_step: int) -> None:
             trace.refuse([step for step in steps if step.must_run], refusal)
 
 
-def _hoist(trace: Trace, tx: Any, tracer: Any, steps: Sequence[Step]) -> None:
+def _hoist(trace: Trace, tx: Translator, tracer: Tracer, steps: Sequence[Step]) -> None:
     kind = _kind(tracer)
     if kind not in _SUPPORTED or tracer.parent is not tx.output.current_tracer:
         raise refusals.inside(f"under {kind}")
@@ -111,18 +123,26 @@ def _hoist(trace: Trace, tx: Any, tracer: Any, steps: Sequence[Step]) -> None:
         for item in tensors:
             item.region = trace.region
         if kind == "cond":
-            condition = _predicate(trace, tx, node.args[0]), modules[0].graph is tracer.graph
+            test = _predicate(trace, tx, node.args[0])
+            condition = test if modules[0].graph is tracer.graph else Operation("not", [test])
             for step in steps:
                 step.conditions.insert(0, condition)
     for step in steps:
         step.region = trace.region
 
 
-def _widen(tx: Any, tracer: Any, node: Any, modules: list[Any], tensors: list[Input]) -> None:
+def _widen(
+    tx: Translator,
+    tracer: Tracer,
+    node: GraphNode,
+    modules: list[GraphModule],
+    tensors: list[Input],
+) -> None:
     kind, examples = _kind(tracer), node.meta.get("example_value")
-    if not isinstance(examples, (tuple, list)) or (kind == _FUNCTION and not can_widen_functions()):
+    is_closed = kind == _FUNCTION and not releases.CAN_WIDEN_FUNCTIONS
+    if not isinstance(examples, (tuple, list)) or is_closed:
         raise refusals.needs_seam(f"a tensor that is logged under {kind}")
-    fakes = [snapshots.fake_of(item.variable) for item in tensors]
+    dtypes = [fake_of(item.variable).dtype for item in tensors]
     copies = [item.variable.as_proxy().node for item in tensors]
     graph = tracer.graph
     if kind == _REUSED and modules[0].graph is not graph:
@@ -130,6 +150,10 @@ def _widen(tx: Any, tracer: Any, node: Any, modules: list[Any], tensors: list[In
         graph = modules[0].graph
         twins = dict(zip(tracer.graph.nodes, graph.nodes, strict=True))
         copies = [twins[copy] for copy in copies]
+    operands = (item.meta.get("example_value") for item in node.all_input_nodes)
+    if kind == "cond" and any(getattr(fake, "requires_grad", False) for fake in operands):
+        copies = [*map(_as_floats, copies)]
+    fakes = [copy.meta["example_value"] for copy in copies]
     outputs = _add_outputs(graph, copies, is_nested=kind == _FUNCTION)
     for other in (module.graph for module in modules if module.graph is not graph):
         if kind == "cond":
@@ -140,13 +164,30 @@ def _widen(tx: Any, tracer: Any, node: Any, modules: list[Any], tensors: list[In
         module.recompile()
     added = (output.meta["example_value"] for output in outputs[len(examples) :])
     node.meta["example_value"] = (*examples, *added)
-    for item, copy, fake in zip(tensors, copies, fakes, strict=True):
-        item.variable = snapshots.element_of(tx, node, outputs.index(copy), fake)
-        if kind == _REUSED:  # on older releases, each of its outputs comes to require a gradient
-            item.variable = item.variable.call_method(tx, "detach", [], {})
+    for item, copy, fake, dtype in zip(tensors, copies, fakes, dtypes, strict=True):
+        variable = tensor_copies.element_of(tx, node, outputs.index(copy), fake)
+        if kind in (_REUSED, "cond"):  # each of their outputs may come to require a gradient
+            variable = variable.call_method(tx, "detach", [], {})
+        if fake.dtype is not dtype:
+            variable = variable.call_method(tx, "view", [constant(torch.int64)], {})
+            variable = variable.call_method(tx, "to", [constant(dtype)], {})
+        item.variable = variable
 
 
-def _add_outputs(graph: Any, nodes: list[Any], *, is_nested: bool) -> tuple[Any, ...]:
+def _as_floats(node: GraphNode) -> GraphNode:
+    """The backward of `cond` wants a gradient for each output, so integers leave as their bits."""
+    fake = node.meta["example_value"]
+    if fake.is_floating_point() or fake.is_complex():
+        return node
+    for method, dtype in ("to", torch.int64), ("view", torch.float64):
+        with node.graph.inserting_after(node), fake.fake_mode:
+            fake = getattr(fake, method)(dtype)
+            node = node.graph.call_method(method, (node, dtype))
+        node.meta["example_value"] = fake
+    return node
+
+
+def _add_outputs(graph: Graph, nodes: list[GraphNode], *, is_nested: bool) -> tuple[Any, ...]:
     """Returns all the outputs."""
     (output,) = graph.find_nodes(op="output")
     results, *saved = output.args[0] if is_nested else output.args
@@ -157,7 +198,7 @@ def _add_outputs(graph: Any, nodes: list[Any], *, is_nested: bool) -> tuple[Any,
     return widened
 
 
-def _padding(graph: Any, fake: Any) -> Any:
+def _padding(graph: Graph, fake: Fake) -> GraphNode:
     """What the branch that does not log returns in the place of a logged tensor."""
     sizes = {
         str(example): node
@@ -175,7 +216,7 @@ def _padding(graph: Any, fake: Any) -> Any:
     return node
 
 
-def _ignore_gradients(node: Any, backward: Any, first: int, count: int) -> None:
+def _ignore_gradients(node: Any, backward: Graph, first: int, count: int) -> None:
     """A Function's backward graph takes a gradient for each output, before its saved values."""
     indexes = [*node.kwargs["non_differentiable_idx"], *range(first, first + count)]
     node.update_kwarg("non_differentiable_idx", indexes)
@@ -187,40 +228,35 @@ def _ignore_gradients(node: Any, backward: Any, first: int, count: int) -> None:
             backward.placeholder(f"unused_gradient_{index}")
 
 
-def _predicate(trace: Trace, tx: Any, node: Any) -> Input:
-    proxy = torch.fx.Proxy(node, tx.output.current_tracer)
+def _predicate(trace: Trace, tx: Translator, node: Any) -> Input:
+    proxy = torch.fx.Proxy(node, tx.output.current_tracer)  # type: ignore[arg-type]
     if not isinstance(node.meta["example_value"], torch.Tensor):
-        return snapshots.number_as_tensor(trace, tx, proxy, torch.bool)
-    copy = wrap_fx_proxy(tx, tx.output.create_proxy("call_method", "clone", (proxy,), {}))
-    return Input(variable=copy, region=trace.region)
+        return tensor_copies.number_as_tensor(trace, tx, proxy, torch.bool)
+    copy = tx.output.create_proxy("call_method", "clone", (proxy,), {})
+    return tensor_copies.as_output(trace, names.wrap_fx_proxy(tx, copy))
 
 
-def _node_of(tx: Any, tracer: Any) -> tuple[Any, list[Any]]:
+def _node_of(tx: Translator, tracer: Tracer) -> tuple[GraphNode, list[GraphModule]]:
     """The node that runs a subgraph, and all the subgraphs that it is given."""
     for node in reversed(tx.output.current_tracer.graph.nodes):
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            names = [item.target for item in node.all_input_nodes if item.op == "get_attr"]
-            modules = [tx.output.nn_modules.get(name) for name in names]
-            modules = [module for module in modules if isinstance(module, torch.fx.GraphModule)]
-            is_shared = _kind(tracer) == _REUSED and node.target is _operator(tracer)
+        if isinstance(node.target, names.Subgraph):
+            targets = [item.target for item in node.all_input_nodes if item.op == "get_attr"]
+            modules = [
+                m for m in map(tx.output.nn_modules.get, targets) if isinstance(m, GraphModule)
+            ]
+            is_shared = _kind(tracer) == _REUSED and node.target is operator_of(tracer)
             if is_shared or any(module.graph is tracer.graph for module in modules):
                 return node, modules
     raise refusals.needs_seam(f"a tensor that is logged under {_kind(tracer)}")
 
 
-def _open_regions(trace: Trace) -> Iterator[Any]:
+def _open_regions(trace: Trace) -> Iterator[Tracer]:
     tracer = trace.output.current_tracer
     while tracer.parent is not None:
         yield tracer
         tracer = tracer.parent
 
 
-def _kind(tracer: Any) -> str:
-    target = _operator(tracer)
+def _kind(tracer: Tracer | None) -> str:
+    target = operator_of(tracer)
     return str(getattr(target, "__name__", target))
-
-
-def _operator(tracer: Any) -> Any:
-    if hasattr(tracer, "source_target"):
-        return tracer.source_target
-    return tracer.source_fn_stack[-1][1] if tracer.source_fn_stack else None

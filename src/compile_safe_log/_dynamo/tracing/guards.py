@@ -2,42 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder, install_guard
-
+from compile_safe_log._decisions import OWN_GUARD
+from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals.protocols import Source
 from compile_safe_log._dynamo.tracing.trace import Trace
 
 
-def guard(trace: Trace, source: Any, kind: str) -> None:
+class _Guarded(set[object]):
+    """What is guarded already."""
+
+
+def guard(trace: Trace, source: Source, kind: str, **options: str) -> None:
     """Add one of Dynamo's own guards, such as TYPE_MATCH."""
-    if source is not None and (source, kind) not in trace.guarded:
-        trace.guarded.add((source, kind))
-        install_guard(source.make_guard(getattr(GuardBuilder, kind)))
+    if source is not None and _is_new(trace, source, kind, *options.values()):
+        method = getattr(names.GuardBuilder, kind)
+        names.install_guard(
+            source.make_guard(functools.partial(method, **options) if options else method)
+        )
 
 
 def guard_that(
-    trace: Trace, source: Any, value: object, claim: str, check: Callable[[Any], bool]
+    trace: Trace, source: Source, value: object, claim: str, check: Callable[[Any], bool]
 ) -> None:
     """Compile again once `check` fails on what `source` gives, or on `value` if there is none.
 
     `claim` says what is checked. It is what TORCH_LOGS=recompiles shows, and one guard is made
     for each claim about an object, however many calls rely on it.
     """
-    key = source or id(value), claim
-    if key in trace.guarded or trace.is_saved:  # a function cannot be saved with the code
+    if not trace.has_guards or not _is_new(trace, source or id(value), claim):
         return
-    trace.guarded.add(key)
     test = check if source is not None else lambda _: check(value)
 
     def LOGGING_STATE(builder: Any, guard: Any) -> None:  # named as Dynamo names its guards
-        text = [f"{guard.name if source is not None else repr(value)}: {claim}"]
-        manager = builder.get_guard_manager(guard)
-        try:
-            manager.add_lambda_guard(test, text, guard.user_stack)
-        except TypeError:  # older releases take no stack
-            manager.add_lambda_guard(test, text)
+        text = [f"{guard.name if source is not None else repr(value)}: {claim}{OWN_GUARD}"]
+        stack = [guard.user_stack] * releases.LAMBDA_GUARDS_TAKE_STACK
+        builder.get_guard_manager(guard).add_lambda_guard(test, text, *stack)
 
-    anchor = source or trace.output.root_tx.import_source("logging")
-    install_guard(anchor.make_guard(LOGGING_STATE))
+    names.install_guard((source or _anchor(trace)).make_guard(LOGGING_STATE))
+
+
+def guard_together(
+    trace: Trace, sources: Sequence[Source], claim: str, check: Callable[..., bool]
+) -> None:
+    """Like `guard_that`, for a check that takes the values of several sources."""
+    if not trace.has_guards:
+        return
+    for source in sources:
+        guard(trace, source, "TYPE_MATCH")
+    texts = [source.name() if releases.SOURCE_NAME_IS_METHOD else source.name for source in sources]
+
+    def LOGGING_STATE(builder: Any, _: Any) -> None:
+        helpers = {**names.guard_helpers(), "___check_logging": check}
+        code = f"___check_logging({', '.join(texts)})"
+        builder.add_python_lambda_leaf_guard_to_root(
+            [code], [claim + OWN_GUARD], closure_vars=helpers
+        )
+
+    names.install_guard(_anchor(trace).make_guard(LOGGING_STATE))
+
+
+def _anchor(trace: Trace) -> Source:
+    """Every guard needs a source, even one that looks at none."""
+    return trace.output.root_tx.import_source("logging")
+
+
+def _is_new(trace: Trace, *key: object) -> bool:
+    guarded = trace.part(_Guarded)
+    is_new = key not in guarded
+    guarded.add(key)
+    return is_new

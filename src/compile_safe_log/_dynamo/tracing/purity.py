@@ -1,59 +1,273 @@
-"""Which nodes of Dynamo's graph are known to change nothing."""
+"""What an operation on tensors is known to do. Whatever is not listed here may do anything."""
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
-_PURE_OPERATORS = frozenset(
-    getattr(operator, name)
-    for name in (
-        *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "abs"),
-        *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "invert", "getitem"),
-    )
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.protocols import Fake, Output
+
+
+class Effect(enum.IntEnum):
+    HARMLESS = 0  # pure and cheap, and it fails on no values of its operands
+    PURE = 1
+    READS = 2  # it writes no tensor, but may draw random numbers or talk to other ranks
+    WRITES_FIRST = 3  # it changes its first operand, and no other
+    UNKNOWN = 4
+
+
+def _members(owner: object, words: str) -> frozenset[object]:
+    return frozenset(getattr(owner, word) for word in words.split() if hasattr(owner, word))
+
+
+_F = torch.nn.functional
+_HARMLESS_OPERATORS = _members(
+    operator, "add sub mul truediv neg pos abs eq ne lt le gt ge and_ or_ xor invert not_ getitem"
+) | {getattr}
+_PURE_OPERATORS = _members(operator, "floordiv mod pow matmul lshift rshift")
+_UPDATES = _members(operator, "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
+# Functions written in Python have no schema. They are pure unless an option says otherwise.
+_PURE_IN_PYTHON = _members(
+    torch, "norm einsum split unique unique_consecutive cdist tensordot broadcast_tensors"
+) | (
+    _members(_F, "relu silu elu selu leaky_relu softmax log_softmax sigmoid tanh normalize pad")
+    | _members(_F, "layer_norm group_norm rms_norm embedding interpolate max_pool2d max_pool1d")
+    | _members(_F, "mse_loss l1_loss smooth_l1_loss cross_entropy nll_loss kl_div")
+    | _members(_F, "binary_cross_entropy binary_cross_entropy_with_logits")
 )
-_PURE_METHODS = frozenset(
-    {"float", "double", "half", "bfloat16", "int", "long", "bool", "cpu", "to_local"}
+_RANDOM_IN_PYTHON = _members(_F, "dropout dropout1d dropout2d dropout3d gumbel_softmax")
+_CONVERSIONS = frozenset(["float", "double", "half", "bfloat16", "int", "long", "bool"])
+_PURE_METHODS = _CONVERSIONS | {
+    "cpu",
+    "to_local",
+    "tolist",
+    "numpy",
+    "unique",
+    "unique_consecutive",
+    "type",
+}
+_HARMLESS = _CONVERSIONS | frozenset(
+    [
+        "sum",
+        "nansum",
+        "mean",
+        "nanmean",
+        "std",
+        "var",
+        "max",
+        "min",
+        "amax",
+        "amin",
+        "aminmax",
+        "argmax",
+        "argmin",
+        "all",
+        "any",
+        "prod",
+        "norm",
+        "count_nonzero",
+        "linalg_norm",
+        "linalg_vector_norm",
+        "isfinite",
+        "isnan",
+        "isinf",
+        "isclose",
+        "isposinf",
+        "isneginf",
+        "detach",
+        "clone",
+        "contiguous",
+        "to",
+        "type_as",
+        "view",
+        "reshape",
+        "flatten",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "t",
+        "expand",
+        "stack",
+        "cat",
+        "size",
+        "numel",
+        "dim",
+        "stride",
+        "where",
+        "abs",
+        "square",
+        "zeros_like",
+        "ones_like",
+        "full",
+    ]
 )
-# Their schemas do not show that they can update running statistics or weights.
-_HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding")
+# Their results are on the host, or have sizes that depend on the data.
+READS_DATA = frozenset(
+    [
+        "item",
+        "tolist",
+        "numpy",
+        "cpu",
+        "nonzero",
+        "argwhere",
+        "masked_select",
+        "unique",
+        "unique_consecutive",
+        "bincount",
+        "equal",
+        "allclose",
+    ]
+)
+# Pointwise, but they raise on an integer zero.
+_DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
+# Their schemas do not show that they update running statistics.
+_HIDDEN_WRITES = ("batch_norm", "instance_norm")
+_SET_GRAD_MODE = names.set_grad_enabled
 
 
-def is_pure(node: Any) -> bool:
-    """Dynamo's graph still has in-place and random ops, so what is not known counts as impure."""
-    if "out" in node.kwargs or node.meta.get("unbacked_bindings"):
-        return False
-    target = node.target
-    if node.op == "call_method":
-        return target in _PURE_METHODS or _is_pure_aten(target)
-    if node.op != "call_function":
-        return False
-    if target is getattr or target in _PURE_OPERATORS:
-        return True
-    if "inplace" in getattr(getattr(target, "__code__", None), "co_varnames", ()):
-        is_set = any(argument is True for argument in (*node.args, *node.kwargs.values()))
-        if is_set:
-            return False
-    module = str(getattr(target, "__module__", None))
-    is_core = module in ("torch", "torch.functional", "torch.nn.functional")
-    return (is_core or module.startswith("torch._C.")) and _is_pure_aten(target.__name__)
+def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}) -> Effect:
+    """`target` is a function, or the name of a method of tensors."""
+    if kwargs.get("out") is not None:
+        return Effect.UNKNOWN
+    if isinstance(target, str):
+        return _by_name(target)
+    if isinstance(target, (names.OpOverload, names.OpPacket)):
+        return _by_schema(target)
+    if type(target) is BuiltinFunctionType:
+        if target in _HARMLESS_OPERATORS or target in _PURE_OPERATORS:
+            return Effect.HARMLESS if target in _HARMLESS_OPERATORS else Effect.PURE
+        if target in _UPDATES or target is _SET_GRAD_MODE:
+            return Effect.WRITES_FIRST if target in _UPDATES else Effect.READS
+        is_torchs = str(target.__module__).partition(".")[0] == "torch"
+        return _by_name(target.__name__) if is_torchs else Effect.UNKNOWN
+    if type(target) is not type(effect_of) or not (
+        target in _PURE_IN_PYTHON or target in _RANDOM_IN_PYTHON
+    ):
+        return Effect.UNKNOWN
+    options = dict(zip(target.__code__.co_varnames, args, strict=False)) | dict(kwargs)
+    if options.get("inplace", False) is not False or options.get("max_norm") is not None:
+        return Effect.UNKNOWN
+    if target is torch.norm:
+        return Effect.HARMLESS
+    return Effect.PURE if target in _PURE_IN_PYTHON else Effect.READS
+
+
+def effect_of_node(node: Node) -> Effect:
+    if node.op in ("placeholder", "get_attr", "output"):
+        return Effect.HARMLESS
+    if node.op == "call_module":
+        return Effect.UNKNOWN
+    effect = effect_of(node.target, node.args, node.kwargs)
+    fakes = [item.meta.get("example_value") for item in (node, *node.all_input_nodes)]
+    if effect <= Effect.PURE and not any(isinstance(fake, torch.Tensor) for fake in fakes):
+        effect = Effect.HARMLESS  # arithmetic on sizes
+    elif node.target is operator.getitem and any(isinstance(f, torch.Tensor) for f in fakes[2:]):
+        effect = Effect.PURE  # an index may be out of range
+    elif node.target is operator.pow and type(node.args[1]) in (int, float):
+        effect = Effect.HARMLESS
+    # The rest of the graph may count on a size that it finds out.
+    return max(effect, Effect.READS) if node.meta.get("unbacked_bindings") else effect
+
+
+def is_pure(node: Node) -> bool:
+    return effect_of_node(node) <= Effect.PURE
+
+
+def sets_grad_mode(node: Node) -> bool:
+    return node.target is _SET_GRAD_MODE
+
+
+def written_by(node: Node, modules: Mapping[str, object]) -> list[Any]:
+    """The fake tensors that a node may change. `modules` holds the subgraphs that it may run."""
+    effect = effect_of_node(node)
+    operands = node.all_input_nodes
+    if isinstance(node.target, names.Subgraph):
+        bodies = [modules.get(str(item.target)) for item in operands if item.op == "get_attr"]
+        graphs = [body.graph for body in bodies if isinstance(body, GraphModule)]
+        if graphs and not any(written_by(n, modules) for graph in graphs for n in graph.nodes):
+            return []
+    elif effect <= Effect.READS:
+        return []
+    elif effect is Effect.WRITES_FIRST and node.args and isinstance(node.args[0], Node):
+        operands = [node.args[0]]
+    fakes = (item.meta.get("example_value") for item in operands)
+    return [fake for fake in fakes if isinstance(fake, torch.Tensor)]
+
+
+def nodes_after(graph: Any, position: Node | None) -> Iterator[Node]:
+    """The nodes that have been added since `position`, the newest first."""
+    for node in reversed(graph.nodes):
+        if node is position:
+            return
+        yield node
+
+
+def is_written_since(output: Output, position: Node | None, fakes: Iterable[Fake]) -> bool:
+    storages = storages_of(fakes)
+    later = nodes_after(output.tracers[0].graph, position)
+    return any(storages & storages_of(written_by(node, output.nn_modules)) for node in later)
+
+
+def storages_of(tensors: Iterable[Any]) -> set[int]:
+    storages = set()
+    for tensor in tensors:
+        try:
+            storages.add(tensor.untyped_storage()._cdata)
+        except (AttributeError, RuntimeError, ValueError):  # sparse and lazy tensors have none
+            storages.add(id(tensor))
+    return storages
+
+
+def is_dtensor(value: object) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and issubclass(type(value), kind)
 
 
 @functools.cache
-def _is_pure_aten(name: str) -> bool:
+def _by_name(name: str) -> Effect:
     packet = getattr(torch.ops.aten, name, None)
-    if packet is None or not hasattr(packet, "overloads") or any(w in name for w in _HIDDEN_WRITES):
-        return False
-    overloads = [getattr(packet, overload) for overload in packet.overloads()]
-    return not any(
-        torch.Tag.nondeterministic_seeded in overload.tags
-        or any(
-            argument.alias_info and argument.alias_info.is_write and not argument.kwarg_only
-            for argument in overload._schema.arguments
-            if "Tensor" in str(argument.type)
-        )
-        for overload in overloads
+    if name in _PURE_METHODS:
+        effect = Effect.PURE
+    else:
+        effect = _by_schema(packet) if isinstance(packet, names.OpPacket) else Effect.UNKNOWN
+    return Effect.HARMLESS if effect is Effect.PURE and name in _HARMLESS else effect
+
+
+@functools.cache
+def _by_schema(op: Any) -> Effect:
+    overloads = (
+        [op] if isinstance(op, names.OpOverload) else [getattr(op, n) for n in op.overloads()]
     )
+    namespace, _, name = overloads[0]._schema.name.partition("::")
+    effect, is_pointwise = Effect.PURE, False
+    for overload in overloads:
+        schema = overload._schema
+        tensors = [item for item in schema.arguments if "Tensor" in str(item.type)]
+        writes = [item for item in tensors if item.alias_info and item.alias_info.is_write]
+        if overload is not op and (any(item.kwarg_only for item in writes) or not tensors):
+            # An `out=` form, or one that TorchScript has for numbers and lists.
+            is_random = torch.Tag.nondeterministic_seeded in overload.tags
+            effect = max(effect, Effect.READS if is_random else Effect.PURE)
+            continue
+        is_pointwise |= torch.Tag.pointwise in overload.tags
+        if any(word in name for word in _HIDDEN_WRITES) or writes[1:]:
+            return Effect.UNKNOWN
+        if writes:
+            is_first = writes[0].name == schema.arguments[0].name
+            effect = max(effect, Effect.WRITES_FIRST if is_first else Effect.UNKNOWN)
+        elif namespace != "aten" or not schema.returns:
+            effect = max(effect, Effect.READS if name != "backward" else Effect.UNKNOWN)
+        elif torch.Tag.nondeterministic_seeded in overload.tags:
+            effect = max(effect, Effect.READS)
+    is_harmless = effect is Effect.PURE and is_pointwise and name not in _DIVISIONS
+    return Effect.HARMLESS if is_harmless else effect

@@ -1,31 +1,30 @@
-"""Variables that bet on being used for logging only.
+"""Variables for values that are taken to be for logging only, until the program shows otherwise.
 
 Dynamo realises a lazy variable before it does anything with it but pass it on. So these are lazy
-variables, and being realised is how they learn that the bet is lost.
+variables, and being realised is how they learn that the program uses them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.lazy import LazyVariableTracker
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
+from compile_safe_log._dynamo.tracing.call_stack import place_of, site_of
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan import previews
+from compile_safe_log._plan.nodes import Site, Step, ingredients
+from compile_safe_log._policy.evidence import UNKNOWN
+from compile_safe_log._policy.leaves import family_of
 
-from compile_safe_log._plan.nodes import Site, Step, upstream
 
-if TYPE_CHECKING:
-    from compile_safe_log._dynamo.tracing.trace import Trace
-    from compile_safe_log._policy.callees import Callee
-
-
-class Speculative(LazyVariableTracker):  # type: ignore[misc]
-    _nonvar_fields = frozenset(
-        {"trace", "step", "site", "callee", "look_up", *LazyVariableTracker._nonvar_fields}
-    )
+class Speculative(names.Lazy):  # type: ignore[misc]
+    _nonvar_fields = frozenset({"trace", "step", "site", "look_up", *names.Lazy._nonvar_fields})
 
     def __init__(self, trace: Trace) -> None:
-        VariableTracker.__init__(self)
+        names.VariableTracker.__init__(self)
         self.trace = trace
 
     def is_realized(self) -> bool:
@@ -40,7 +39,7 @@ class Speculative(LazyVariableTracker):  # type: ignore[misc]
     def peek_value(self) -> Any:
         return self.realize().as_python_constant()
 
-    def peek_type(self) -> Any:
+    def peek_type(self) -> type:
         return object  # Dynamo asks this of a first argument, only to learn if it is a Module
 
     def set_name_hint(self, name: str) -> None:
@@ -67,8 +66,7 @@ class HostValue(Speculative):
         self.step = step
 
     def realize(self) -> NoReturn:
-        steps = [slot for slot in upstream([self.step]) if isinstance(slot, Step)]
-        self.trace.deny(step.site for step in steps)
+        self.trace.deny(ingredients(self.step))
 
 
 class MethodReference(Speculative):
@@ -77,30 +75,34 @@ class MethodReference(Speculative):
     def __init__(
         self,
         trace: Trace,
-        receiver: Any,
+        receiver: Variable,
         method_name: str,
-        callee: Callee | None,
-        look_up: Callable[[], Any],
+        look_up: Callable[[], Variable],
         site: Site | None,
+        after: type | None = None,
     ) -> None:
-        """`site` is given if Dynamo's look-up could fail, and so cannot be done just anywhere."""
+        """`site` is given if Dynamo's look-up could fail, and so cannot be done just anywhere.
+
+        `after` is the class in which `super()` was called, if it was.
+        """
         super().__init__(trace)
         self.receiver = receiver
         self.method_name = method_name
-        self.callee = callee
         self.look_up = look_up
         self.site = site
-        self.resolved: Any = None
+        self.after = after
+        self.resolved: Variable | None = None
 
-    def resolve(self) -> Any:
+    def resolve(self) -> Variable:
         if self.resolved is None:
             self.resolved = self.look_up().realize()
             self.source = self.resolved.source
         return self.resolved
 
-    def realize(self) -> Any:
+    def realize(self) -> Variable:
         if self.resolved is None and self.site is not None:
-            self.trace.deny([self.site])
+            self.trace.memory.denied.add(self.site)
+            self.trace.restart()
         return self.resolve()
 
     def is_realized(self) -> bool:
@@ -108,3 +110,36 @@ class MethodReference(Speculative):
 
     def unwrap(self) -> Any:
         return self if self.resolved is None else self.resolved
+
+
+def is_host(variable: object) -> TypeGuard[HostValue]:
+    return is_a(variable, HostValue)
+
+
+def is_method(variable: object) -> TypeGuard[MethodReference]:
+    return is_a(variable, MethodReference)
+
+
+def record(trace: Trace, tx: Translator, step: Step) -> HostValue:
+    """Add a step to the plan, at the place that is being traced."""
+    step.site, step.region, step.position = site_of(tx), trace.region, trace.position
+    step.path = step.path or place_of(tx)
+    if not step.is_call:
+        step.preview = previews.preview(step.value)
+    if trace.condition is not None:
+        step.conditions.append(trace.condition)
+    trace.steps.append(step)
+    return HostValue(trace, step)
+
+
+def receiver_value(variable: Variable) -> Any:
+    """The logger, or the like, that a variable stands for. UNKNOWN if it is none."""
+    value = variable.step.example if is_host(variable) else real_value(variable)
+    return value if family_of(value) else UNKNOWN
+
+
+def constant_value(variable: Variable) -> Any:
+    """The value of a constant, which is guarded from now on, or UNKNOWN."""
+    if is_a(settled(variable), Speculative) or not variable.realize().is_python_constant():
+        return UNKNOWN
+    return variable.as_python_constant()

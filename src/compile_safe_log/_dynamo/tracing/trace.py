@@ -2,90 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import enum
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
+from torch.fx import Node as GraphNode
 
+from compile_safe_log import _state
 from compile_safe_log._decisions import Decision
-from compile_safe_log._dynamo.internals.patches import active_seams
-from compile_safe_log._dynamo.messages.flow import Flow
-from compile_safe_log._plan.nodes import Input, Site, Step
-from compile_safe_log._policy.callees import is_inside_log_call
-from compile_safe_log._policy.modes import leaves_all_native
-from compile_safe_log._policy.reach import Reach
+from compile_safe_log._dynamo.internals import names, translators
+from compile_safe_log._dynamo.internals.protocols import Output, Tracer, Translator, Variable
+from compile_safe_log._plan.nodes import Node, Site, Step
+from compile_safe_log._policy.leaves import is_logging_module
+from compile_safe_log._policy.modes import Rules, leaves_all_native
 from compile_safe_log._policy.refusals import Refusal
-from compile_safe_log._settings.mode_rules import Rules, current_rules
-from compile_safe_log._settings.values import SettingError
+from compile_safe_log._settings.mode_rules import current_rules
 
 _ATTRIBUTE = "_compile_safe_log"
-_rules_compiled_with: list[Rules] = []
+_Part = TypeVar("_Part")
+
+
+class Stage(enum.Enum):
+    """How much of the package an attempt at a frame uses."""
+
+    WHOLE = enum.auto()
+    WITHOUT_PLAN = enum.auto()  # to learn whether the backend fails on our nodes or on the user's
+    OFF = enum.auto()
 
 
 @dataclass
 class Memory:
     """What earlier attempts at the same frame have found out."""
 
+    stage: Stage = Stage.WHOLE
+    error: Exception | None = None  # which ended the attempt with the whole package
+    is_our_error: bool | None = None  # None until the attempt without the package has told
     restarts: int = 0
+    is_quiet: bool = False  # a guess was lost before anything had logged
     denied: set[Site] = field(default_factory=set)  # the program itself uses the value made here
-    refused: dict[Site, Refusal] = field(default_factory=dict)
-    # The text that a refused call was handed, and the text that must be made outside any graph.
-    text_sites: dict[Site, list[Site]] = field(default_factory=dict)
-    breaks: dict[Site, Decision | None] = field(default_factory=dict)
+    refused: dict[Site, Refusal] = field(default_factory=dict)  # these calls and all under them
+    refused_branches: dict[tuple[int, int], Refusal] = field(default_factory=dict)
+    copies_containers: set[Site] = field(default_factory=set)
+    needs_no_default: set[Site] = field(default_factory=set)  # these calls of `getattr`
+    breaks: set[Site] = field(default_factory=set)  # text that must be made outside any graph
 
 
 class Trace:
-    def __init__(self, output: Any, rules: Rules) -> None:
+    def __init__(self, output: Output, rules: Rules) -> None:
         self.output = output
         self.rules = rules
-        self.memory: Memory = vars(output.root_tx.speculation_log).setdefault(_ATTRIBUTE, Memory())
+        self.memory = memory_of(output.root_tx)
+        self.is_one_graph = output.root_tx.one_graph
+        self.is_saved = translators.is_saved(output)
+        self.has_guards = False  # whether a guard that is a Python function is sure to be checked
         self.steps: list[Step] = []
-        self.decisions: dict[Decision, None] = {}
-        self.has_logged = False
+        self.condition: Node | None = None  # under which the code that is being traced runs
+        self.decisions: list[Decision] = []
+        self.has_logged = False  # whether a log call, or a question to a logger, has been met
+        self.has_doubt = False  # whether a value was put off on a guess that rests on no leaf
+        self.autocast = autocast_state()
+        self.has_own_nodes = False
+        self.refusal_behind_break: Refusal | None = None  # while Dynamo has what was refused
         self.is_restarting = False
-        self.doubtful_sites: list[Site] = []  # of host values with little sign of being logged
-        # Copies that are still current, by the node copied, and the last node that was checked.
-        self.copies: dict[Any, Input] = {}
-        self.copies_checked_at: Any = None
-        self.references: dict[object, Input] = {}
-        self.late_text: list[tuple[Site, Any, int]] = []  # tensors in text, with their versions
-        self.spare_nodes: list[Any] = []  # to be removed from the graph if nothing uses them
-        self.calling: dict[Any, Any] = {}  # what each translator is calling now
-        # By the id of the code. Not kept longer: Dynamo rewrites the instructions.
-        self.flows: dict[int, tuple[CodeType, Flow]] = {}
-        self.tracebacks: dict[Any, list[Any]] = {}
-        self.guarded: set[object] = set()
-        self.reaches: dict[int, Reach] = {}
-        self.unreusable_regions: set[Any] = set()
-        self.nodes_without_collectives: set[Any] | None = set()
+        self.spare_nodes: list[GraphNode] = []  # to be removed from the graph if nothing uses them
+        self.calling: dict[Translator, Variable] = {}  # what each frame is calling now
         self.pending_calls: list[str] = []
+        self._parts: dict[object, Any] = {}
+
+    def part(self, kind: Callable[[], _Part]) -> _Part:
+        """The one instance of a class in which a module keeps its own notes on this trace."""
+        if kind not in self._parts:
+            self._parts[kind] = kind()
+        return self._parts[kind]  # type: ignore[no-any-return]
 
     @property
-    def region(self) -> Any:
+    def region(self) -> Tracer | None:
         """The tracer of the subgraph that is being traced, or None in the main graph."""
         tracer = self.output.current_tracer
         return None if tracer.parent is None else tracer
 
     @property
-    def is_saved(self) -> bool:
-        """Whether the compiled code may be loaded by another process."""
-        return getattr(self.output, "package", None) is not None
+    def position(self) -> GraphNode | None:
+        """The last node of the main graph."""
+        return next(iter(reversed(self.output.tracers[0].graph.nodes)), None)
 
-    @property
-    def has_guards(self) -> bool:
-        """Whether a guard of ours, which is a Python function, is sure to be checked."""
-        if self.is_saved or "compilation" not in active_seams:
-            return False
-        from compile_safe_log._dynamo.seams.compilation import keeps_every_guard
-
-        return keeps_every_guard()
-
-    def deny(self, sites: Iterable[Site]) -> NoReturn:
-        """Trace again, and leave the instructions at these sites to Dynamo."""
-        self.memory.denied.update(sites)
+    def deny(self, steps: Iterable[Step]) -> NoReturn:
+        """Trace again, and leave the instructions that made these values to Dynamo."""
+        for step in steps:
+            self.memory.denied.add(step.site)
+            if step.objection is not None:
+                self.memory.refused_branches.setdefault(*step.objection)
         self.restart()
 
     def refuse(self, steps: Iterable[Step], refusal: Refusal) -> NoReturn:
@@ -97,45 +105,55 @@ class Trace:
                 self.memory.denied.add(step.site)
         self.restart()
 
+    def leave_frame(self, refusal: Refusal) -> NoReturn:
+        """Trace again, and leave every call in the frame native."""
+        if () in self.memory.refused:
+            self.memory.stage = Stage.OFF
+        self.memory.refused[()] = refusal
+        self.restart()
+
     def restart(self) -> NoReturn:
         self.memory.restarts += not self.is_restarting
+        self.memory.is_quiet |= not self.has_logged
         self.is_restarting = True  # in case Dynamo swallows the exception
-        self.output.root_tx.speculation_log.clear()
-        raise RestartAnalysis(restart_reason="compile_safe_log is leaving a value to Dynamo")
+        start_again(self.output.root_tx)
 
 
-def trace_of(tx: Any) -> Trace | None:
-    """The trace that a translator belongs to, or None where all is left to PyTorch."""
-    state = vars(tx.output)
-    if _ATTRIBUTE not in state:
-        rules = current_rules()
-        if rules not in _rules_compiled_with:
-            _rules_compiled_with.append(rules)
-        is_exporting = tx.export or getattr(torch.compiler, "is_exporting", bool)()
-        # Dynamo also compiles the insides of a call that was left to it. That is no second call.
-        root = tx.output.root_tx
-        is_inside = is_inside_log_call(root.f_code, root.f_globals, root.f_locals)
-        is_off = is_exporting or is_inside or leaves_all_native(rules)
-        state[_ATTRIBUTE] = None if is_off else Trace(tx.output, rules)
-    trace: Trace | None = state[_ATTRIBUTE]
+def autocast_state() -> set[tuple[str, bool, torch.dtype]]:
+    """Dynamo sets the real state as it traces."""
+    return {
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in ("cpu", "cuda", "xpu", "mps")
+    }
+
+
+def start_again(root: Translator) -> NoReturn:
+    root.speculation_log.clear()
+    raise names.RestartAnalysis(restart_reason="compile_safe_log is leaving something to Dynamo")
+
+
+def memory_of(root: Translator) -> Memory:
+    # The speculation log is the one object that Dynamo keeps from one attempt to the next.
+    return vars(root.speculation_log).setdefault(_ATTRIBUTE, Memory())  # type: ignore[no-any-return]
+
+
+def begin_trace(root: Translator) -> Trace | None:
+    """None where all is left to PyTorch."""
+    rules = current_rules()
+    if rules not in _state.rules_compiled_with:
+        _state.rules_compiled_with.append(rules)
+    # Dynamo also compiles the insides of a call that was left to it. That is no second call.
+    is_inside = is_logging_module(str(root.f_globals.get("__name__")))
+    is_off = memory_of(root).stage is Stage.OFF or leaves_all_native(rules)
+    if is_inside or is_off or translators.is_exporting(root):
+        return None
+    trace = vars(root.output)[_ATTRIBUTE] = Trace(root.output, rules)
     return trace
 
 
-def existing_trace(output: Any) -> Trace | None:
-    trace: Trace | None = vars(output).get(_ATTRIBUTE)
-    return trace
+def trace_of(output: Output) -> Trace | None:
+    return vars(output).get(_ATTRIBUTE)
 
 
-def end_trace(output: Any) -> None:
-    vars(output)[_ATTRIBUTE] = None
-
-
-def rules_have_changed() -> bool:
-    try:
-        return any(rules != current_rules() for rules in _rules_compiled_with)
-    except SettingError:
-        return True
-
-
-def forget_rules() -> None:
-    _rules_compiled_with.clear()
+def end_trace(output: Output) -> None:
+    vars(output).pop(_ATTRIBUTE, None)

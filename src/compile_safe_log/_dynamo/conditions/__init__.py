@@ -1,0 +1,1 @@
+"""Branches, flags and counters that exist only for a log line."""

@@ -1,0 +1,283 @@
+"""Trace both arms of a branch that only logs, and leave its test to the plan.
+
+Dynamo follows one way through the code. Here a test on data splits that way in two, each with the
+condition under which eager code would take it. They are traced in turn until all have met again.
+Their tensor work runs in the graph on every step, and their calls only when their condition holds.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from compile_safe_log import _decisions
+from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
+from compile_safe_log._dynamo.conditions import outcomes
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Instruction, Translator, Variable
+from compile_safe_log._dynamo.internals.translators import contexts_of
+from compile_safe_log._dynamo.internals.variables import is_tensor, is_unread_scalar, settled
+from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.messages.arms import Rank
+from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.tracing.call_stack import EXITS, line_of, may_catch, site_of
+from compile_safe_log._dynamo.tracing.log_only import Proof, proving
+from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import Literal, Node, Operation, Step, helper_call
+from compile_safe_log._plan.stand_ins import original_name
+from compile_safe_log._policy import refusals
+from compile_safe_log._policy.evidence import UNKNOWN, Evidence
+from compile_safe_log._policy.refusals import BranchRefusal, Refusal
+
+_ENDS_OF_A_WAY = (*EXITS, "YIELD_VALUE", "YIELD_FROM", "SEND")
+
+
+@dataclasses.dataclass
+class _Way:
+    rank: Rank
+    index: int
+    condition: Node
+    stack: list[Variable]
+    locals: dict[str, Variable]
+    blocks: list[object]
+
+
+class _Forks(dict[Translator, "_Fork"]):
+    """The frames that are between a test and the place where its arms meet."""
+
+
+def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
+    """Carry out a conditional jump, if its test is ours."""
+    test, place = settled(tx.stack[-1]), site_of(tx)[0]
+    if not (is_host(test) or _is_one_number(test) or is_unread_scalar(test)):
+        return False
+    if refusal := trace.memory.refused_branches.get(place):
+        return _leave(trace, tx, refusal)
+    index = tx.instruction_pointer - 1
+    if trace.condition is None or is_unread_scalar(test):
+        if is_unread_scalar(test) and not guessing.flow_of(trace, tx).stored:
+            return False
+        arms = guessing.junctions_of(trace, tx).arms(index)
+        if is_unread_scalar(test) and not arms.keep_state:
+            return False  # a plain switch: Dynamo's own guard on it is the best there is
+        evidence = guessing.for_branch(trace, tx, index)
+        if evidence is Evidence.NONE or not guessing.may_speculate(trace, tx, evidence):
+            return False
+    truth = _truth(trace, tx, test)
+    if truth is None:
+        return False
+    if trace.condition is None and not arms.keep_state and not guessing.does_more(trace, tx, index):
+        if (outcome := outcomes.decide(trace, truth)) is not None:
+            kept = tx.pop()
+            if outcome == ("TRUE" in jump.opname):
+                tx.stack += [kept] * jump.opname.endswith("OR_POP")
+                tx.jump(jump)
+            return True
+    if fork := trace.part(_Forks).get(tx):
+        fork.split(jump, truth)
+    else:
+        _Fork(trace, tx).run(jump, truth)
+    return True
+
+
+def note_exception(trace: Trace, tx: Translator) -> None:
+    if fork := trace.part(_Forks).get(tx):
+        fork.give_up("raises an exception")
+
+
+def choose(trace: Trace, tx: Translator, test: Node, *values: Variable | None) -> HostValue:
+    """The first value if the test holds, else the second. None is a variable that is not set."""
+    capture = Capture(trace, tx, Purpose.VALUE)
+    arms = [Literal(None) if value is None else capture(value) for value in values]
+    step = Step(Operation("if", [test, *arms]), is_stateful=True)
+    examples = [_example(arm) for arm, value in zip(arms, values, strict=True) if value is not None]
+    step.example = examples[0] if len(set(map(type, examples))) == 1 else UNKNOWN
+    step.objection = objection(trace, "chooses a value that the program goes on to use")
+    return record(trace, tx, step)
+
+
+def objection(trace: Trace, what: str) -> tuple[tuple[int, int], Refusal]:
+    """What to say of the innermost open branch, should the program use what it has set."""
+    return next(reversed(trace.part(_Forks).values())).objection(what)
+
+
+class _Fork:
+    def __init__(self, trace: Trace, tx: Translator) -> None:
+        self.trace, self.tx = trace, tx
+        self.place = site_of(tx)[0]
+        self.line = line_of(tx)
+        self.ways: dict[Rank, _Way] = {}
+        self._junctions = guessing.junctions_of(trace, tx)
+        self._outer = trace.condition
+        self._surroundings = self._look_around()
+        self._stored_at: dict[str, int] = {}
+        self._has_split = False
+
+    def run(self, jump: Instruction, truth: Step) -> None:
+        trace, tx = self.trace, self.tx
+        # No break can be made in here, so have Dynamo raise instead.
+        saved = tx.one_graph, tx.current_speculation
+        tx.one_graph, tx.current_speculation = True, None
+        trace.part(_Forks)[tx] = self
+        try:
+            with proving(trace, tx, is_conditional=True) as proof:
+                self.split(jump, truth)
+                while len(self.ways) > 1:
+                    self._advance(self.ways.pop(min(self.ways)), proof)
+            self._check_surroundings()
+            self._resume(*self.ways.values())
+            trace.spare_nodes += proof.nodes
+        finally:
+            del trace.part(_Forks)[tx]
+            tx.one_graph, tx.current_speculation = saved
+            trace.condition = self._outer
+
+    def split(self, jump: Instruction, truth: Step) -> None:
+        tx, outer = self.tx, self.trace.condition
+        test, here = tx.pop(), tx.instruction_pointer - 1
+        for is_true in (True, False):
+            condition: Node = truth if is_true else Operation("not", [truth])
+            if outer is not None:
+                condition = self._condition("and", outer, condition)
+            is_jumping = is_true == ("TRUE" in jump.opname)
+            stack = tx.stack + [test] * (is_jumping and jump.opname.endswith("OR_POP"))
+            index = tx.indexof[jump.target] if is_jumping else here + 1
+            rank = self._junctions.rank(index, here)
+            copies = dict(tx.symbolic_locals), list(tx.block_stack)
+            self._wait(_Way(rank, index, condition, stack, *copies))
+        self._has_split = True
+
+    def objection(self, what: str, line: int | None = None) -> tuple[tuple[int, int], Refusal]:
+        return self.place, refusals.branch_does_more(
+            what, self.tx.f_code.co_filename, line or self.line
+        )
+
+    def give_up(self, what: str, refusal: Refusal | None = None) -> NoReturn:
+        place, own = self.objection(what)
+        self.trace.memory.refused_branches[place] = refusal or own
+        self.trace.restart()
+
+    def _advance(self, way: _Way, proof: Proof) -> None:
+        """Trace one instruction."""
+        tx = self.tx
+        if way.stack is not tx.stack:
+            self._check_surroundings()
+        self._resume(way)
+        instruction = tx.instructions[way.index]
+        self.line = guessing.flow_of(self.trace, tx).lines[way.index]
+        if instruction.opname in _ENDS_OF_A_WAY:
+            self.give_up(
+                "raises an exception" if "RAISE" in instruction.opname else "leaves the function"
+            )
+        if instruction.opname == "STORE_FAST":
+            self._stored_at[instruction.argval] = self.line
+        self._has_split = False
+        try:
+            tx.step()
+        except (names.Unsupported, names.UserError, names.StepUnsupported, names.TorchRuntimeError):
+            if self.trace.is_restarting:
+                raise
+            self.give_up("does something that Dynamo cannot trace", self.trace.refusal_behind_break)
+        if obstacle := proof.obstacle():
+            self.give_up(obstacle)
+        if not self._has_split:
+            index = tx.instruction_pointer
+            rank = self._junctions.rank(index, way.index)
+            self._wait(
+                _Way(rank, index, way.condition, tx.stack, tx.symbolic_locals, tx.block_stack)
+            )
+
+    def _resume(self, way: _Way) -> None:
+        tx = self.tx
+        tx.instruction_pointer, self.trace.condition = way.index, way.condition
+        tx.stack, tx.symbolic_locals, tx.block_stack = way.stack, way.locals, way.blocks
+        tx.lineno = guessing.flow_of(self.trace, tx).lines[way.index]
+
+    def _wait(self, way: _Way) -> None:
+        other = self.ways.setdefault(way.rank, way)
+        if other is way:
+            return
+        if len(way.stack) != len(other.stack):
+            self.give_up("leaves a block")
+        before, test = self.trace.condition, way.condition
+        self.trace.condition = other.condition = self._condition("or", test, other.condition)
+        pairs = zip(way.stack, other.stack, strict=True)
+        other.stack = [
+            a if _is_same(a, b) else choose(self.trace, self.tx, test, a, b) for a, b in pairs
+        ]
+        self._merge_locals(way, other)
+        self.trace.condition = before
+
+    def _merge_locals(self, way: _Way, other: _Way) -> None:
+        tx = self.tx
+        both = way.locals | other.locals
+        differing = [n for n in both if not _is_same(way.locals.get(n), other.locals.get(n))]
+        live = (
+            names.live_variables(tx.instructions, tx.instructions[other.index]) if differing else ()
+        )
+        for name in differing:
+            pair = [found.locals.get(name) for found in (way, other)]
+            if name in live:
+                values = (None if variables.is_a(v, names.Null) else v for v in pair)
+                value = choose(self.trace, tx, way.condition, *values)
+                what = f"sets `{name}`, which the program goes on to use"
+                value.step.objection = self.objection(what, self._stored_at.get(name))
+                other.locals[name] = value
+            else:
+                other.locals[name] = variables.constant(None)
+
+    def _condition(self, symbol: str, *operands: Node) -> Step:
+        """A step that always runs. Its operators skip what has not been computed."""
+        before, self.trace.condition = self.trace.condition, None
+        step = record(self.trace, self.tx, Step(Operation(symbol, operands), is_stateful=True)).step
+        self.trace.condition = before
+        return step
+
+    def _look_around(self) -> Sequence[object]:
+        generic = [c for c in contexts_of(self.tx) if variables.is_a(c, names.GenericContext)]
+        return torch.is_grad_enabled(), {*map(id, generic)}
+
+    def _check_surroundings(self) -> None:
+        if self._look_around() != self._surroundings:
+            self.give_up("enters or leaves a `with` block")
+
+
+def _truth(trace: Trace, tx: Translator, test: Variable) -> Step | None:
+    step = Step(helper_call("builtins.bool", Capture(trace, tx, Purpose.READ)(test)))
+    example = _example(test.step) if is_host(test) else True
+    has_many = is_host(test) and (example is UNKNOWN or bool(getattr(example, "ndim", 0)))
+    if step.refusal or not step.is_inert or (has_many and may_catch(tx)):
+        return None
+    if is_tensor(test) and purity.is_dtensor(variables.fake_of(test.realize())):
+        return None  # reading it may be a collective
+    return record(trace, tx, step).step
+
+
+def _leave(trace: Trace, tx: Translator, refusal: Refusal) -> bool:
+    callee = _decisions.BRANCH if isinstance(refusal, BranchRefusal) else "if"
+    where = tx.f_code.co_filename, line_of(tx), original_name(tx.f_code.co_name)
+    _decisions.publish(_decisions.Decision(*where, callee, "native", refusal.why, refusal.advice))
+    trace.refusal_behind_break = refusal
+    return False
+
+
+def _is_one_number(test: Variable) -> bool:
+    if not is_tensor(test):
+        return False
+    tensor = variables.real_value(test) if variables.is_unread(test) else variables.fake_of(test)
+    return all(type(length) is int and length == 1 for length in tensor.shape)
+
+
+def _is_same(first: Variable | None, second: Variable | None) -> bool:
+    if first is None or second is None or settled(first) is settled(second):
+        return first is not None and second is not None
+    left, right = map(variables.literal_value, (first, second))
+    return left is not UNKNOWN and repr(left) == repr(right)
+
+
+def _example(node: Node) -> object:
+    return node.value if isinstance(node, Literal) else getattr(node, "example", UNKNOWN)

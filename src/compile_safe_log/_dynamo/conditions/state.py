@@ -1,0 +1,303 @@
+"""Flags, counters and sets that only logging uses: the plan reads and writes them, in order.
+
+Dynamo's own table of the frame's writes gets a host value in the place of each. So a read by any
+other route finds that value, and using it hands the state back to Dynamo.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
+from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.conditions import branches
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
+from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.tracing.call_stack import may_catch
+from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
+from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan import text
+from compile_safe_log._plan.nodes import (
+    SCALARS,
+    Attribute,
+    Literal,
+    Node,
+    Operation,
+    Step,
+    helper_call,
+    method_call,
+)
+from compile_safe_log._policy.evidence import UNKNOWN
+
+_PLAIN_SETTERS = object.__setattr__, type.__setattr__, torch.nn.Module.__setattr__
+_PLAIN_GETTERS = object.__getattribute__, type.__getattribute__
+_LOGGER_FIELDS = frozenset(vars(logging.Logger("fields")))
+# None of them raises, given a key that can be hashed.
+_CONTAINER_METHODS = {
+    set: ("__contains__", "add", "discard"),
+    dict: ("__contains__", "get", "setdefault", "__setitem__"),
+    list: ("__contains__", "append"),
+}
+_ONLY_READ = ("__contains__", "get")
+
+
+class _Kept:
+    def __init__(self) -> None:
+        # By the id of the owner and the name: the value last stored, and whether it surely was.
+        self.attributes: dict[tuple[int, str], tuple[HostValue, bool]] = {}
+        self.markers: dict[int, HostValue] = {}
+        self.containers: dict[int, list[Step]] = {}
+
+
+def read(
+    trace: Trace, tx: Translator, owner: Variable, name: str, reader: str = "", *default: Variable
+) -> Variable | None:
+    """An attribute, if it may be such state. `reader` is "getattr", "hasattr" or nothing."""
+    kept = trace.part(_Kept)
+    if not kept.attributes and f".{name}" not in guessing.flow_of(trace, tx).stored:
+        return None
+    real = real_value(owner)
+    if not _may_keep(trace, owner, name):
+        return None
+    stored, is_sure = kept.attributes.get((id(real), name), (None, False))
+    pending = _pending(trace, owner, name)
+    if pending is not None and pending is not stored:
+        return None
+    if stored is not None and is_sure:
+        return variables.constant(True) if reader == "hasattr" else stored
+    if stored is None:
+        evidence = guessing.for_value(trace, tx, is_common=True)
+        is_set_here = f".{name}" in guessing.flow_of(trace, tx).stored
+        if not is_set_here or not guessing.may_speculate(trace, tx, evidence, is_common=True):
+            return None
+    example = inspect.getattr_static(real, name, UNKNOWN)
+    whole = reference(trace, real, owner.source, is_live=False)
+    if reader:
+        rest = [*map(Capture(trace, tx, Purpose.VALUE), default)]
+        step = Step(helper_call(f"builtins.{reader}", whole, Literal(name), *rest))
+        fallback = real_value(default[0]) if default else UNKNOWN
+        if default and type(fallback) not in SCALARS:
+            return None
+        is_there = example is not UNKNOWN
+        example = is_there if reader == "hasattr" else (example if is_there else fallback)
+    else:
+        step = Step(Attribute(whole, name))
+    if example is UNKNOWN and (stored is None or may_catch(tx)):
+        return None
+    step.example, step.is_inert, step.is_stateful = example, True, stored is not None
+    return record(trace, tx, step)
+
+
+def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
+    """STORE_ATTR. Dynamo would trace `Module.__setattr__`, which looks at the value."""
+    value, owner = map(settled, tx.stack[-2:])
+    is_logger = issubclass(type(real_value(owner)), logging.Logger)
+    if not (_must_keep(trace, value) or is_logger) or not _is_scalar(value):
+        return False
+    if not _may_keep(trace, owner, name):
+        return False
+    owner, effects = owner.realize(), trace.output.side_effects
+    if is_logger and guessing.may_speculate(trace, tx):
+        _keep(trace, tx, owner, name, value)
+    elif effects.is_attribute_mutation(owner):
+        effects.store_attr(owner, name, value)
+    else:
+        return False
+    tx.popn(2)
+    return True
+
+
+def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variable | None:
+    """What Dynamo should store instead, if the plan takes care of this write."""
+    tx, value = trace.output.current_tx, settled(value)
+    if is_in_whole_helper(trace) or not _must_keep(trace, value):
+        return None
+    if variables.is_new(owner):
+        # A local that a nested function also uses.
+        is_conditional = trace.condition is not None and open_proofs(trace)[-1].is_older(owner)
+        if not is_conditional or not is_a(owner, names.Cell):
+            return None
+        earlier = guessing.contents_of(trace.output.side_effects, owner)
+        if earlier is None:
+            return value
+        test, trace.condition = trace.condition, None
+        chosen = branches.choose(trace, tx, test, value, earlier)  # type: ignore[arg-type]
+        trace.condition = test
+        return chosen
+    if owner.source is None or trace.region is not None or not _is_scalar(value):
+        return None
+    return _keep(trace, tx, owner, name, value) if guessing.may_speculate(trace, tx) else None
+
+
+def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
+    """`message in said`, where the function goes on to add to `said`."""
+    item, container = map(settled, tx.stack[-2:])
+    if not is_kept_method(trace, container, "__contains__"):
+        if not _is_container(trace, container, "__contains__"):
+            return False
+        tests = guessing.flow_of(trace, tx).uses([tx.instruction_pointer - 1]).tests
+        if not any(guessing.junctions_of(trace, tx).arms(jump).keep_state for jump, _ in tests):
+            return False
+        if not guessing.may_speculate(trace, tx, guessing.for_value(trace, tx), is_common=True):
+            return False
+    result = call_method(trace, tx, container, "__contains__", [item])
+    if result is not None:
+        tx.popn(2)
+        negation = Step(Operation("not", [result.step]), example=True)
+        tx.push(record(trace, tx, negation) if is_negated else result)
+    return result is not None
+
+
+def store_item(trace: Trace, tx: Translator) -> bool:
+    value, container, key = map(settled, tx.stack[-3:])
+    is_ours = is_kept_method(trace, container, "__setitem__")
+    if is_ours and call_method(trace, tx, container, "__setitem__", [key, value]) is not None:
+        tx.popn(3)
+        return True
+    return False
+
+
+def is_kept_method(trace: Trace, container: Variable, name: str) -> bool:
+    containers = trace.part(_Kept).containers
+    is_kept = bool(containers) and id(real_value(container)) in containers
+    return is_kept and _is_container(trace, container, name)
+
+
+def call_method(
+    trace: Trace, tx: Translator, container: Variable, name: str, args: Sequence[Variable]
+) -> HostValue | None:
+    if not guessing.may_speculate(trace, tx):
+        return None
+    real, capture = real_value(container), Capture(trace, tx, Purpose.VALUE)
+    arguments = Step(helper_call("builtins.tuple", *map(capture, args)))
+    # A copy of a tensor is another key, and an object's `__hash__` is the user's.
+    if arguments.refusal or not arguments.is_inert or not all(map(_is_key, args)):
+        return None
+    whole = reference(trace, real, container.source, is_live=False)
+    step = Step(method_call(whole, name, *arguments.value.parts()[1:]), is_stateful=True)
+    step.must_run, step.is_inert = name not in _ONLY_READ, name == "__contains__"
+    step.example = True if name == "__contains__" else UNKNOWN
+    trace.part(_Kept).containers.setdefault(id(real), []).append(step)
+    return record(trace, tx, step)
+
+
+def finish(trace: Trace) -> None:
+    """Called at the end of the graph, before Dynamo looks at what it must write back."""
+    kept, effects = trace.part(_Kept), trace.output.side_effects
+    # Dynamo has looked into these after all.
+    if read := [
+        s for key, steps in kept.containers.items() if key in effects.id_to_variable for s in steps
+    ]:
+        trace.deny(read)
+    for owner, fields in list(effects.store_attr_mutations.items()) if kept.markers else ():
+        if not variables.is_new(owner):
+            for name in [name for name, value in fields.items() if id(value) in kept.markers]:
+                del fields[name]
+            if not fields:
+                del effects.store_attr_mutations[owner]
+
+
+def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Variable) -> HostValue:
+    kept, writes = trace.part(_Kept), trace.part(Writes)
+    capture, condition = Capture(trace, tx, Purpose.VALUE), trace.condition
+
+    def write(new: Node) -> Step:
+        step = writes.change(tx, "keep", owner, name, new)
+        step.must_run = True
+        return record(trace, tx, step).step
+
+    trace.condition = None
+    pending = _pending(trace, owner, name)
+    if condition is not None and pending is not None and id(pending) not in kept.markers:
+        if not _is_scalar(pending):
+            open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
+        else:
+            write(capture(pending))  # Dynamo is about to forget it
+    trace.condition = condition
+    new = capture(value)
+    written = write(new)
+    trace.condition = None
+    if condition is None:
+        marker = Step(new, example=text.try_out(new))
+    else:
+        marker = Step(method_call(writes.rewind, "get", *written.value.parts()[1:-1]), written.path)
+        marker.is_stateful, marker.is_inert, marker.example = True, True, text.try_out(new)
+        marker.objection = branches.objection(
+            trace, f"sets `{name}`, which the program goes on to use"
+        )
+    result = record(trace, tx, marker)
+    trace.condition = condition
+    writes.pending.pop((owner, name), None)
+    writes.shown[owner, name] = None
+    kept.markers[id(result)] = result
+    kept.attributes[id(real_value(owner)), name] = result, condition is None
+    return result
+
+
+def _pending(trace: Trace, owner: Variable, name: str) -> Variable | None:
+    effects = trace.output.side_effects
+    tracked = effects.id_to_variable.get(id(real_value(owner)), settled(owner))
+    return effects.store_attr_mutations.get(tracked, {}).get(name)
+
+
+def _must_keep(trace: Trace, value: Variable) -> bool:
+    return trace.condition is not None or is_host(value)
+
+
+def _is_scalar(value: Variable) -> bool:
+    if is_host(value):
+        return value.step.refusal is None and type(value.step.example) in SCALARS
+    is_constant = is_unread(value) or is_a(value, names.Constant)
+    return is_constant and type(real_value(value)) in SCALARS
+
+
+def _is_key(value: Variable) -> bool:
+    if is_a(settled(value), names.Tuple):
+        return all(map(_is_key, variables.field(settled(value), "items")))
+    is_shape = is_a(settled(value), names.Constant, names.SymNumber, names.PutOffText)
+    return is_shape or _is_scalar(settled(value))
+
+
+def _may_keep(trace: Trace, owner: Variable, name: str) -> bool:
+    """Whether reading and setting this attribute runs no code, and it holds a plain value."""
+    real: Any = real_value(owner)
+    if (
+        real is UNKNOWN
+        or owner.source is None
+        or trace.region is not None
+        or is_in_whole_helper(trace)
+    ):
+        return False
+    kind: Any = type(real)
+    if kind.__setattr__ not in _PLAIN_SETTERS or kind.__getattribute__ not in _PLAIN_GETTERS:
+        return False
+    if isinstance(real, torch.Tensor) or (
+        isinstance(real, logging.Logger) and name in _LOGGER_FIELDS
+    ):
+        return False
+    value = inspect.getattr_static(real, name, UNKNOWN)
+    if value is not UNKNOWN:
+        return type(value) in SCALARS
+    fallback = getattr(kind, "__getattr__", None)
+    has_room = hasattr(real, "__dict__")
+    return has_room and (
+        fallback is None or (fallback is torch.nn.Module.__getattr__ and not hasattr(real, name))
+    )
+
+
+def _is_container(trace: Trace, container: Variable, name: str) -> bool:
+    if not is_unread(container) or trace.region is not None or is_in_whole_helper(trace):
+        return False
+    kind = type(real_value(container))
+    return any(
+        name in methods and getattr(kind, name, None) is getattr(base, name)
+        for base, methods in _CONTAINER_METHODS.items()
+    )

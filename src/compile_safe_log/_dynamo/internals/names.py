@@ -1,0 +1,236 @@
+"""Every private name of torch that the package uses, by the feature that needs it.
+
+A name that is gone becomes `Absent`, and turns its feature off when the package is activated.
+"""
+
+from __future__ import annotations
+
+import inspect
+
+from compile_safe_log._dynamo.internals import protocols
+from compile_safe_log._dynamo.internals.lookup import Finder
+
+_core = Finder()
+
+# Tracing.
+TranslatorBase = _core(".symbolic_convert:InstructionTranslatorBase")
+RootTranslator = _core(".symbolic_convert:InstructionTranslator", "current_tx")
+InliningTranslator = _core(".symbolic_convert:InliningInstructionTranslator", "parent")
+SpeculationLog = _core(".symbolic_convert:SpeculationLog", "clear")
+OutputGraph = _core(".output_graph:OutputGraph")
+SubgraphTracer = _core(".output_graph:SubgraphTracer")
+SideEffects = _core(".side_effects:SideEffects")
+PyCodegen = _core(".codegen:PyCodegen")
+Instruction = _core(".bytecode_transformation:Instruction")
+create_instruction = _core(".bytecode_transformation:create_instruction")
+create_call_function = _core(".bytecode_transformation:create_call_function")
+create_dup_top = _core(".bytecode_transformation:create_dup_top")
+config = _core(".config", "suppress_errors")
+IGNORED_FUNCTIONS = _core.member(config, "ignore_logging_functions|ignore_logger_methods")
+_core.since(2, 13).member(config, "ignore_logging_functions")
+ERROR_ON_BREAK = _core.since(2, 9).member(TranslatorBase, "error_on_graph_break")
+PACKAGE = _core.since(2, 9).member(OutputGraph, "package")
+GENERIC_CONTEXTS = _core.since(2, 9).member(TranslatorBase, "active_generic_context_managers")
+unpack_iterable = _core.since(2, 13)(".utils:unpack_iterable")
+input_codes = Finder("reset")(".convert_frame:input_codes", "seen")
+
+DynamoError = _core(".exc:TorchDynamoException")
+RestartAnalysis = _core(".exc:RestartAnalysis")
+SpeculationRestart = _core(".exc:SpeculationRestartAnalysis")
+SkipFrame = _core(".exc:SkipFrame")
+Unsupported = _core(".exc:Unsupported")
+UserError = _core(".exc:UserError")
+StepUnsupported = _core.since(2, 13)(".exc:StepUnsupported")
+ObservedException = _core(".exc:ObservedException")
+TorchRuntimeError = _core(".exc:TorchRuntimeError")
+BackendFailed = _core(".exc:BackendCompilerFailed")
+UncapturedSubgraph = _core(".exc:UncapturedHigherOrderOpError")
+
+# Sources and guards.
+AttrSource = _core(".source:AttrSource", "make_guard name")
+GetItemSource = _core(".source:GetItemSource", "base index")
+TypeSource = _core(".source:TypeSource")
+install_guard = _core(".guards:install_guard")
+GuardBuilder = _core(
+    ".guards:GuardBuilder", "TYPE_MATCH ID_MATCH CONSTANT_MATCH NOT_PRESENT_IN_GENERIC_DICT"
+)
+_guards = Finder("compilation")
+_guards(".guards:GuardBuilder", "get_guard_manager add_python_lambda_leaf_guard_to_root")
+GuardManager = _guards("torch._C:_dynamo.guards.GuardManager", "add_lambda_guard")
+Guard = _guards("torch._guards:Guard", "name user_stack")
+guard_helpers = _guards(".guards:_get_closure_vars")
+GUARD_FILTER = _guards.since(2, 9).member(_guards(".hooks:Hooks"), "guard_filter_fn")
+
+# Variables.
+VariableTracker = _core(".variables.base:VariableTracker", "build visit _nonvar_fields")
+Lazy = _core(".variables.lazy:LazyVariableTracker", "create is_realized unwrap peek_type _cache")
+LazyCache = _core(".variables.lazy:LazyCache", "value source vt")
+LazyText = _core(".variables.lazy:LazySymNodeFormatString")
+LazyArithmetic = _core.since(2, 16)(".variables.lazy:ComputedLazyCache", "op args")
+NewAttributes = _core(".variables.base:AttributeMutationNew")
+NewValue = _core(".variables.base:ValueMutationNew")
+Constant = _core(".variables:ConstantVariable", "create value")
+Tensor = _core(".variables:TensorVariable", "proxy")
+Array = _core(".variables:NumpyNdarrayVariable")
+NumberAsTensor = _core(".variables:UnspecializedPythonVariable", "need_unwrap")
+SymNumber = _core(".variables.tensor:SymNodeVariable", "sym_num")
+wrap_fx_proxy = _core(".variables.builder:wrap_fx_proxy")
+PutOffText = _core(".variables.misc:StringFormatVariable", "format_string sym_args sym_kwargs")
+List = _core(".variables:ListVariable", "items")
+Tuple = _core(".variables:TupleVariable", "items")
+Slice = _core(".variables:SliceVariable", "items")
+Deque = _core(".variables.lists:DequeVariable", "items maxlen")
+Dict = _core(".variables:ConstDictVariable", "items original_items")
+Set = _core(".variables.sets:SetVariable|.variables.dicts:SetVariable", "items original_items")
+HashableKey = _core(
+    ".variables.hashable:HashableTracker|.variables:ConstDictVariable._HashableTracker", "vt"
+)
+DefaultDict = _core(".variables:DefaultDictVariable", "default_factory")
+DictView = _core(".variables.dicts:DictViewVariable|.variables.dicts:DictView", "dv_dict")
+Iterator = _core(".variables.iter:IteratorVariable")
+ListIterator = _core(".variables.lists:ListIteratorVariable")
+Generator = _core.since(2, 9)(".variables.functions:LocalGeneratorObjectVariable", "get_code")
+Object = _core(".variables:UserDefinedObjectVariable", "value")
+_Dict = _core.since(2, 9)(".variables.user_defined:UserDefinedDictVariable")
+_Exception = _core.since(2, 9)(".variables.user_defined:UserDefinedExceptionObjectVariable")
+# Where an instance of a subclass of dict, list, set or an exception keeps its builtin part.
+_core.since(2, 13).until(2, 13).member(_Dict, "_base_vt")
+_core.until(2, 9).member(_Dict, "_dict_vt")
+_core.until(2, 13).member(_Exception, "exc_vt|_base_vt")
+BUILTIN_PARTS = "_base_vt", "_dict_vt", "_list_vt", "_set_vt", "exc_vt"
+BuiltinException = _core(
+    ".variables.exception:ExceptionVariable|.variables.misc:ExceptionVariable", "exc_type args"
+)
+Builtin = _core(".variables:BuiltinVariable")
+BuiltinType = _core.since(2, 13)(".variables.builtin:BaseBuiltinVariable|.variables:TypeVariable")
+Function = _core(".variables:UserFunctionVariable", "fn")
+Method = _core(".variables:UserMethodVariable")
+METHOD_FUNCTION = _core.member(Method, "im_func|fn")
+METHOD_SELF = _core.member(Method, "im_self|obj")
+Wrapper = _core(".variables.functions:WrapperUserFunctionVariable", "wrapper_obj attr_to_trace")
+WrapperMethod = _core.since(2, 9)(".variables.functions:WrapperUserMethodVariable", "obj")
+Partial = _core(".variables.functions:FunctoolsPartialVariable", "func args keywords")
+UnresolvedAttribute = _core(".variables:GetAttrVariable", "obj name")
+UnresolvedMethod = _core.since(2, 16)(".variables.misc:CallMethodVariable", "obj method_name")
+BuiltinMethod = _core.since(2, 13)(".variables:BoundBuiltinMethodVariable", "obj descriptor")
+Super = _core(".variables:SuperVariable", "typevar objvar")
+Logger = _core(".variables.misc:LoggingLoggerVariable", "value")
+Global = _core(".variables:NewGlobalVariable")
+Module = _core(".variables:PythonModuleVariable")
+Cell = _core(".variables:CellVariable", "pre_existing_contents")
+Deleted = _core(".variables:DeletedVariable")
+FunctionModes = _core(".variables.torch_function:TorchFunctionModeStackVariable")
+WithExit = _core(".variables:WithExitFunctionVariable", "ctx")
+GenericContext = _core(".variables.ctx_manager:GenericContextWrappingVariable", "cm_obj")
+CatchWarnings = _core(".variables:CatchWarningsCtxManagerVariable")
+_core.until(2, 9).member(VariableTracker, "force_unpack_var_sequence")
+
+# Tensors and graphs.
+OpOverload = _core("torch._ops:OpOverload", "_schema")
+OpPacket = _core("torch._ops:OpOverloadPacket", "overloads")
+Subgraph = _core("torch._ops:HigherOrderOperator")
+is_transformed_tensor = _core("torch._C:_functorch.is_functorch_wrapped_tensor")
+innermost_transform = _core("torch._C:_functorch.peek_interpreter_stack")
+set_grad_enabled = _core("torch._C:_set_grad_enabled")
+_core("torch:UntypedStorage", "_cdata")
+_core("torch.fx:Node", "_erased")
+_core(".variables.builder:GraphArg", "example source")
+_core.mention(_core(".variables.builder:VariableBuilder"), "wrap_tensor", "GraphArg")
+SUBGRAPH_OPERATOR = _core.member(SubgraphTracer, "source_target|source_fn_stack")
+
+for _protocol, _classes in {
+    protocols.Variable: (VariableTracker,),
+    protocols.Instruction: (Instruction,),
+    protocols.Tracer: (SubgraphTracer,),
+    protocols.SideEffects: (SideEffects,),
+    protocols.Output: (OutputGraph,),
+    protocols.Translator: (RootTranslator,),
+    protocols.Codegen: (PyCodegen,),
+}.items():
+    for _name in (*inspect.get_annotations(_protocol), *vars(_protocol)):
+        if not _name.startswith("_"):
+            _core.member(_classes, _name)
+
+# The seams without which nothing works.
+RUN = _core.place(RootTranslator, "run", "self")
+COMPILE_SUBGRAPH = _core.place(OutputGraph, "compile_subgraph", "self tx")
+CODEGEN_SUFFIX = _core.place(OutputGraph, "codegen_suffix", "self tx stack_values cg")
+_core.mention(OutputGraph, "codegen_suffix", "debug_locals")
+CALL_FUNCTION = _core.place(TranslatorBase, "call_function", "self fn args kwargs")
+LOAD_ATTRIBUTE = _core.place(TranslatorBase, "_load_attr", "self")
+CALL_WRAPPER = _core.place(Wrapper, "call_function", "self tx args kwargs")
+STORE_ATTRIBUTE = _core.place(SideEffects, "store_attr", "self item name value")
+MUTATION = _core.place(SideEffects, "mutation", "self var")
+
+# The other seams, and the features that are not seams.
+CONVERT_FRAME = _guards.place(
+    _guards(".convert_frame:ConvertFrameAssert"), "__call__", "self frame cache_entry hooks"
+)
+Finder("opcodes").member(TranslatorBase, "dispatch_table")
+live_variables = Finder("branches")(".bytecode_analysis:livevars_analysis")
+Null = Finder("branches")(".variables.misc:NullVariable")
+IS_COMPILING = [Finder("branches")(path) for path in (":is_compiling", "torch._utils:is_compiling")]
+compiled_versions = Finder("branches")(".eval_frame:_debug_get_cache_entry_list")
+
+_closures = Finder("closures")
+LOAD_CELL = _closures.place(SideEffects, "load_cell", "self cellvar")
+CHECK_INLINING = _closures.place(_closures(".trace_rules"), "check_verbose", "obj")
+SkipResult = _closures(".trace_rules:SkipResult")
+NestedFunction = _closures(
+    ".variables:NestedUserFunctionVariable", "closure get_code get_function f_globals"
+)
+GeneratorFunction = _closures.since(2, 9)(
+    ".variables.functions:LocalGeneratorFunctionVariable", "vt"
+)
+
+_exceptions = Finder("exceptions")
+HANDLE_EXCEPTION = _exceptions.place(TranslatorBase, "exception_handler", "self")
+EXCEPTION_STACK = _exceptions.member(TranslatorBase, "exn_vt_stack")
+ExceptionStack = _exceptions.since(2, 9)(".symbolic_convert:ExceptionStack", "_current_exception")
+
+REMOVE_UNUSED = Finder("dead_code").place(OutputGraph, "remove_unused_graphargs", "self")
+CALL_BACKEND = Finder("graph_errors").place(OutputGraph, "call_user_compiler", "self gm")
+
+_frames = Finder("own_frames")
+CHOOSE_FRAME = _frames.place(_frames(".convert_frame:CatchErrorsWrapper"), "__call__", "self frame")
+FrameResult = _frames.since(2, 9)(".types:ConvertFrameReturn", "frame_exec_strategy")
+FrameStrategy = _frames.since(2, 9)(".types:FrameExecStrategy")
+FrameAction = _frames.since(2, 9)(".types:FrameAction", "SKIP")
+SKIP_WITH_CALLEES = _frames.until(2, 6)("torch._C:_dynamo.eval_frame.skip_code_recursive_flag")
+
+_reuse = Finder("region_reuse").since(2, 13)
+SAVE_REGION = _reuse.place(_reuse(".variables.invoke_subgraph"), "save_reuse_entry", "tx")
+
+_backward = Finder("backward")
+register_effect = _backward("torch._higher_order_ops.effects:_register_effectful_op")
+EffectType = _backward("torch._higher_order_ops.effects:_EffectType", "ORDERED")
+with_effects = _backward("torch._higher_order_ops.effects:with_effects")
+kept_by_autograd = _backward(".compiled_autograd:_impure_targets")
+PRUNE_AUTOGRAD = _backward.place(
+    _backward(".compiled_autograd:AutogradCompilerInstance", "fx_tracer"), "dce", "self"
+)
+FunctionApply = Finder("function_outputs").since(2, 13)(
+    "torch._functorch.autograd_function:AutogradFunctionApply"
+)
+
+_counter = Finder("counter")
+_convert_frame = _counter(".convert_frame")
+COMPILE = _counter.place(_convert_frame, "_compile", "code")
+ATTEMPT = _counter.place(_convert_frame, "transform_code_object")
+RECOMPILE_CAUSES = _counter.place(
+    _convert_frame, "get_and_maybe_log_recompilation_reasons|get_and_maybe_log_recompilation_reason"
+)
+CREATE_ERROR = _counter.place(_counter(".exc:TorchDynamoException"), "__init__", "self")
+FAIL_SPECULATION = _counter.place(
+    _counter(".symbolic_convert:SpeculationEntry"), "fail_and_restart_analysis"
+)
+CUT_GRAPH = _counter.place(OutputGraph, "compile_subgraph")
+RUN_BACKEND = _counter.place(OutputGraph, "call_user_compiler")
+GraphCompileReason = _counter(".output_graph:GraphCompileReason", "reason graph_break")
+eval_frame = _counter(".eval_frame")
+for _error in "Unsupported", "UserError", "SkipFrame", "RestartAnalysis":
+    _counter(f".exc:{_error}")
+_counter(
+    ".symbolic_convert:InstructionTranslator", "current_tx symbolic_locals current_instruction"
+)
+_counter(".output_graph:OutputGraph", "_current_tx current_tx")

@@ -1,0 +1,27 @@
+"""Each way in which the supported releases of PyTorch differ, as one flag."""
+
+from __future__ import annotations
+
+import torch
+
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.lookup import Absent
+
+# Older releases run a generator to its end as soon as it is made.
+HAS_LAZY_GENERATORS = names.Generator is not Absent
+# Older releases keep a list of the exceptions being handled for each frame.
+HAS_EXCEPTION_STACK = names.ExceptionStack is not Absent
+HAS_UNPACK_ITERABLE = names.unpack_iterable is not Absent
+HAS_FRAME_STRATEGIES = names.FrameResult is not Absent
+# Older releases trace every use of a `nested_compile_region`.
+REUSES_REGIONS = bool(names.SAVE_REGION.name)
+HAS_CUDAGRAPH_UNSAFE_TAG = hasattr(torch.Tag, "cudagraph_unsafe")
+HAS_IS_EXPORTING = hasattr(torch.compiler, "is_exporting")
+SOURCE_NAME_IS_METHOD = callable(getattr(names.AttrSource, "name", None))
+LAMBDA_GUARDS_TAKE_STACK = "arg2" in str(
+    names.GuardManager.__dict__.get("add_lambda_guard").__doc__
+)
+# Whether an autograd.Function's forward graph returns a flat tuple, which can be added to.
+CAN_WIDEN_FUNCTIONS = "saved_for_backward_idx" in getattr(
+    getattr(names.FunctionApply.__call__, "__code__", None), "co_consts", ()
+)

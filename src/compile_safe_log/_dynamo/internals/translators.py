@@ -1,0 +1,70 @@
+"""Questions to a translator whose answers are found differently from release to release."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals.protocols import Output, Tracer, Translator, Variable
+from compile_safe_log._dynamo.internals.variables import field, is_a
+
+
+def parent_of(tx: Translator) -> Translator | None:
+    return vars(tx).get("parent")
+
+
+def frames_of(tx: Translator | None) -> Iterator[Translator]:
+    """The translator of each inlined frame, the innermost first."""
+    while tx is not None:
+        yield tx
+        tx = parent_of(tx)
+
+
+def current_root() -> Translator | None:
+    """The translator of the frame that this thread is tracing."""
+    try:
+        return names.RootTranslator.current_tx()  # type: ignore[no-any-return]
+    except AttributeError:
+        return None
+
+
+def breaks_are_errors(tx: Translator) -> bool:
+    return bool(tx.output.root_tx.one_graph or vars(tx).get(names.ERROR_ON_BREAK))
+
+
+def is_exporting(tx: Translator) -> bool:
+    return tx.export or (releases.HAS_IS_EXPORTING and torch.compiler.is_exporting())
+
+
+def is_saved(output: Output) -> bool:
+    """Whether the compiled code may be loaded by another process."""
+    return vars(output).get(names.PACKAGE) is not None
+
+
+def contexts_of(tx: Translator) -> Iterator[Variable]:
+    """Each context manager that has been entered, in any inlined frame."""
+    for frame in frames_of(tx):
+        yield from vars(frame).get(names.GENERIC_CONTEXTS, ())
+        yield from (field(item, "ctx") for item in frame.stack if is_a(item, names.WithExit))
+
+
+def handled_exception(tx: Translator) -> Variable | None:
+    """What `sys.exc_info()` would give."""
+    stacks = (vars(frame)[names.EXCEPTION_STACK] for frame in frames_of(tx))
+    return next((stack[-1] for stack in stacks if len(stack)), None)
+
+
+def raised_exception(tx: Translator) -> Variable | None:
+    """The exception for which a handler is being looked for."""
+    if releases.HAS_EXCEPTION_STACK:
+        return vars(tx)[names.EXCEPTION_STACK]._current_exception  # type: ignore[no-any-return]
+    return handled_exception(tx)
+
+
+def operator_of(tracer: Tracer | None) -> Any:
+    """The higher-order operator that a subgraph is traced for."""
+    found = vars(tracer)[names.SUBGRAPH_OPERATOR]
+    return (found[-1][1] if found else None) if isinstance(found, list) else found

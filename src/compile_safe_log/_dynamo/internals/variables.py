@@ -1,0 +1,169 @@
+"""Look at Dynamo's variables without realising them, which would add guards.
+
+A value from outside the frame starts as a lazy variable. It is *unread* until something needs to
+know what it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals.protocols import Fake, Source, Translator, Variable
+from compile_safe_log._plan.nodes import SCALARS
+from compile_safe_log._policy.evidence import UNKNOWN
+
+
+def is_a(variable: object, *kinds: type) -> bool:
+    """Like `isinstance`, which realises a lazy variable."""
+    return issubclass(type(variable), kinds)
+
+
+def field(variable: object, name: str) -> Any:
+    """A field that `names` lists for the variable's class."""
+    return vars(variable)[name]
+
+
+def settled(variable: Any) -> Variable:
+    """The variable behind a lazy one that has been realised already."""
+    while is_a(variable, names.Lazy) and variable.is_realized():
+        variable = variable.unwrap()
+    return variable  # type: ignore[no-any-return]
+
+
+def is_unread(variable: object) -> bool:
+    cache: Any = vars(variable).get("_cache")
+    is_pending = type(cache) is names.LazyCache and cache.vt is None
+    return is_pending and type(cache.value) is not names.LazyText
+
+
+def is_unread_scalar(variable: object) -> bool:
+    return is_unread(variable) and type(field(variable, "_cache").value) in SCALARS
+
+
+def put_off_arithmetic(variable: object) -> tuple[Any, list[Variable]] | None:
+    """The operator and the operands, if Dynamo itself has put off a sum of unread numbers."""
+    cache: Any = vars(variable).get("_cache")
+    return (cache.op, cache.args) if type(cache) is names.LazyArithmetic else None
+
+
+def is_tensor(variable: object) -> bool:
+    if is_unread(variable):
+        return issubclass(type(real_value(variable)), torch.Tensor)
+    return is_a(settled(variable), names.Tensor) and not is_a(settled(variable), names.Array)
+
+
+def is_new(variable: Variable) -> bool:
+    """Whether the compiled code has made this object, so that there is no real one."""
+    return is_a(variable.mutation_type, names.NewAttributes, names.NewValue)
+
+
+def is_iterator(variable: object) -> bool:
+    return is_a(settled(variable), names.Iterator, names.ListIterator, names.Generator)
+
+
+def real_value(variable: object) -> Any:
+    """The Python object that a variable stands for, or UNKNOWN."""
+    found = settled(variable)
+    if is_a(found, names.Lazy):
+        return field(found, "_cache").value if is_unread(found) else UNKNOWN
+    if is_a(found, names.Builtin, names.BuiltinType):
+        return found.as_python_constant()
+    if is_a(found, names.Method, names.WrapperMethod) or (
+        is_a(found, names.Object) and is_new(found)
+    ):
+        return UNKNOWN
+    if is_a(found, names.Wrapper):
+        return field(found, "wrapper_obj")
+    if is_a(found, names.Function):
+        return field(found, "fn")
+    owner, name = named_attribute(found)
+    if issubclass(type(kind := real_value(owner) if owner else None), type):
+        return vars(kind).get(name, UNKNOWN)
+    return vars(found).get("value", UNKNOWN)
+
+
+def named_attribute(variable: object) -> tuple[Variable | None, str]:
+    """The owner and the name, if this is an attribute that Dynamo has not resolved."""
+    if is_a(variable, names.UnresolvedAttribute):
+        return field(variable, "obj"), field(variable, "name")
+    if is_a(variable, names.UnresolvedMethod):
+        return field(variable, "obj"), field(variable, "method_name")
+    if is_a(variable, names.BuiltinMethod):
+        return field(variable, "obj"), field(variable, "descriptor").__name__
+    return None, ""
+
+
+def bound_method(variable: object) -> tuple[Any, Variable] | None:
+    """The real function and the variable for `self`, if this is a method written in Python."""
+    fields = vars(variable)
+    if is_a(variable, names.Method):
+        function, owner = fields[names.METHOD_FUNCTION], fields[names.METHOD_SELF]
+    elif is_a(variable, names.WrapperMethod):
+        function, owner = fields.get("wrapper_obj") or fields["fn"], fields["obj"]
+    else:
+        return None
+    return real_value(function) if is_a(function, names.VariableTracker) else function, owner
+
+
+def builtin_part(variable: Variable) -> Variable:
+    """The dict, list, set or exception inside an instance of a subclass of one."""
+    parts = (vars(variable).get(name) for name in names.BUILTIN_PARTS)
+    return next((part for part in parts if part is not None), variable)
+
+
+def python_type(variable: Variable) -> type | None:
+    if is_a(variable, names.BuiltinException):
+        return field(variable, "exc_type")  # type: ignore[no-any-return]
+    try:
+        return variable.python_type()
+    except NotImplementedError:
+        return None
+
+
+def literal_value(variable: object) -> Any:
+    """The value of a constant that needs no further guard, or UNKNOWN."""
+    found = settled(variable)
+    return field(found, "value") if is_a(found, names.Constant) else UNKNOWN
+
+
+def constant(value: object) -> Variable:
+    return names.Constant.create(value)  # type: ignore[no-any-return]
+
+
+def variable_for(tx: Translator, value: object, source: Source) -> Variable:
+    """An unread variable, if there is a source."""
+    if source is None:
+        return names.VariableTracker.build(tx, value)  # type: ignore[no-any-return]
+    return names.Lazy.create(value, source)  # type: ignore[no-any-return]
+
+
+def attribute_source(source: Source, *path: str) -> Source:
+    for name in path:
+        source = source and names.AttrSource(source, name)
+    return source
+
+
+def items_of(tx: Translator, iterable: Any) -> list[Variable]:
+    if releases.HAS_UNPACK_ITERABLE:
+        return list(names.unpack_iterable(tx, iterable))
+    return list(iterable.force_unpack_var_sequence(tx))
+
+
+def entries_of(table: Variable, which: str = "items") -> dict[Any, Variable]:
+    """Those of a dict or a set. Each key has its variable as `vt`."""
+    return field(table, which)  # type: ignore[no-any-return]
+
+
+def variables_in(roots: Iterable[object]) -> list[Variable]:
+    """Every variable in or under `roots`."""
+    found: list[Variable] = []
+    names.VariableTracker.visit(found.append, list(roots))
+    return found
+
+
+def fake_of(variable: Variable) -> Fake:
+    return variable.as_proxy().node.meta["example_value"]

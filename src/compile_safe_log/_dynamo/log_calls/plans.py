@@ -1,0 +1,54 @@
+"""At the end of a graph: check what only the whole graph shows, and write the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compile_safe_log._dynamo.capture import late_writes
+from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.conditions import outcomes, state
+from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.log_calls import hazards
+from compile_safe_log._dynamo.messages import late_text
+from compile_safe_log._dynamo.tracing.call_stack import place_of
+from compile_safe_log._dynamo.tracing.guards import guard
+from compile_safe_log._dynamo.tracing.trace import Stage, Trace
+from compile_safe_log._plan.nodes import (
+    Literal,
+    Step,
+    helper_call,
+    inputs_of,
+    needed_steps,
+    upstream,
+)
+from compile_safe_log._policy import refusals
+
+
+def finish(trace: Trace, tx: Translator) -> list[Step]:
+    """The steps that must run after the graph. Traces again if one of them cannot."""
+    if trace.is_restarting or (trace.has_doubt and not trace.has_logged):
+        trace.restart()  # code that never logs must compile as without the package
+    if trace.has_logged:
+        late_text.mark_stale(trace)
+        hazards.check_lost_writes(trace)
+    state.finish(trace)
+    outcomes.guard_all(trace)
+    steps = needed_steps(trace.steps) if trace.memory.stage is Stage.WHOLE else []
+    if steps:
+        _refuse_strays(trace, steps)
+        late_writes.check(trace, steps)
+        steps = trace.part(Writes).bracket(trace, tx, steps)
+    if trace.is_saved and trace.has_logged:
+        steps.insert(0, Step(helper_call("check_rules", Literal(str(trace.rules))), place_of(tx)))
+    for item in inputs_of(steps):
+        guard(trace, item.origin, "TYPE_MATCH")
+        trace.has_own_nodes |= item.has_tensor
+    calls = (step for step in steps if step.is_call)
+    trace.pending_calls = [f"{s.path[-1][0].filename}:{s.path[-1][1]}: {s.preview}" for s in calls]
+    return steps
+
+
+def _refuse_strays(trace: Trace, steps: Sequence[Step]) -> None:
+    if strays := {slot for slot in (*steps, *inputs_of(steps)) if slot.region is not None}:
+        readers = [step for step in steps if step.must_run and upstream([step]) & strays]
+        trace.refuse(readers, refusals.inside("given a value from a subgraph"))

@@ -1,0 +1,159 @@
+"""Find the real callable behind the variable that is being called, under any binding or partial."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import logging
+from types import FunctionType, MethodType
+from typing import Any
+
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
+from compile_safe_log._dynamo.internals.variables import (
+    attribute_source,
+    field,
+    is_a,
+    real_value,
+    settled,
+    variable_for,
+)
+from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._policy import leaves
+from compile_safe_log._policy.bytecode import LRU_CACHE_WRAPPER
+from compile_safe_log._policy.evidence import UNKNOWN, Evidence
+from compile_safe_log._policy.leaves import Leaf
+
+
+@dataclasses.dataclass
+class Target:
+    """A call: `function(receiver, *args, **kwargs)`, or with no receiver."""
+
+    function: Any
+    args: list[Variable]
+    kwargs: dict[str, Variable]
+    receiver: Variable | None = None
+    leaf: Leaf | None = None
+    source: Source = None  # of the function
+    variable: Variable | None = None  # for the function, if Dynamo has one
+    method_name: str = ""  # set if `receiver.method_name` is how the program got the function
+    called_as: str = ""  # the attribute of a logger behind which it was found
+    needs_tracing: bool = False  # Dynamo cannot enter it, because it takes a logger to be opaque
+
+    @property
+    def all_args(self) -> list[Variable]:
+        return self.args if self.receiver is None else [self.receiver, *self.args]
+
+
+def find(
+    trace: Trace,
+    tx: Translator,
+    function: Variable,
+    args: list[Variable],
+    kwargs: dict[str, Variable],
+) -> Target | None:
+    function = settled(function)
+    if is_method(function):
+        owner, name, after = settled(function.receiver), function.method_name, function.after
+        return _of_attribute(trace, tx, owner, name, after, args, kwargs)
+    real = real_value(function)
+    if type(real) is functools.partial and variables.is_unread(function):
+        if guessing.for_callable(trace, tx, function) is Evidence.NONE:
+            return None
+        function = function.realize()
+    if is_a(function, names.Partial):
+        given = [*field(function, "args"), *args], field(function, "keywords") | kwargs
+        return find(trace, tx, field(function, "func"), *given)
+    unresolved, name = variables.named_attribute(function)
+    if unresolved is not None and real is UNKNOWN:
+        return _of_attribute(trace, tx, settled(unresolved), name, None, args, kwargs)
+    if type(real) is MethodType and (source := function.source) is not None:
+        owner = variable_for(tx, real.__self__, attribute_source(source, "__self__"))
+        return _of_function(
+            real.__func__, attribute_source(source, "__func__"), [owner, *args], kwargs
+        )
+    if method := variables.bound_method(function):
+        source = attribute_source(function.source, "__func__")
+        target = _of_function(method[0], source, [method[1], *args], kwargs)
+        target.needs_tracing = False
+        return target
+    if real is UNKNOWN:
+        return None
+    target = _of_function(real, function.source, args, kwargs)
+    return dataclasses.replace(target, variable=function, needs_tracing=False)
+
+
+def member_of(receiver: object, name: str, after: type | None) -> tuple[Any, int | None]:
+    """What the attribute is before it is bound, and which class of the MRO has it, if one does."""
+    bases = type(receiver).__mro__
+    if after is None and name in getattr(receiver, "__dict__", ()):
+        return vars(receiver)[name], None
+    for index in range(0 if after is None else bases.index(after) + 1, len(bases)):
+        if name in vars(bases[index]):
+            return vars(bases[index])[name], index
+    return UNKNOWN, None
+
+
+def member_source(owner: Variable, name: str, index: int | None) -> Source:
+    if owner.source is None or index is None:
+        return attribute_source(owner.source, name)
+    kind = names.TypeSource(owner.source)
+    base = names.GetItemSource(attribute_source(kind, "__mro__"), index) if index else kind
+    return attribute_source(base, name)
+
+
+def _of_attribute(
+    trace: Trace,
+    tx: Translator,
+    owner: Variable,
+    name: str,
+    after: type | None,
+    args: list[Variable],
+    kwargs: dict[str, Variable],
+) -> Target | None:
+    receiver = receiver_value(owner)
+    if receiver is UNKNOWN:
+        return None
+    if after is None and (leaf := leaves.method_leaf(receiver, name)):
+        return Target(leaf.function, args, kwargs, owner, leaf, method_name=name, called_as=name)
+    if leaves.logger_under(receiver) is None:
+        return None
+    member, index = member_of(receiver, name, after)
+    source = member_source(owner, name, index)
+    if index is None and member is not UNKNOWN:
+        if owner.source is None and type(member) not in (FunctionType, LRU_CACHE_WRAPPER):
+            return None
+        if owner.source is None:
+            target: Target | None = _of_function(member, None, args, kwargs)
+        else:
+            target = find(trace, tx, variable_for(tx, member, source), args, kwargs)
+    elif type(member) is functools.partialmethod and _are_plain(member):
+        fixed = [variables.constant(item) for item in member.args]
+        keywords = {key: variables.constant(item) for key, item in member.keywords.items()}
+        target = _of_function(member.func, None, [owner, *fixed, *args], keywords | kwargs)
+    elif type(member) is staticmethod:
+        target = _of_function(member.__func__, source, args, kwargs)
+    elif type(member) in (FunctionType, LRU_CACHE_WRAPPER):
+        target = _of_function(member, source, [owner, *args], kwargs)
+    else:
+        return None
+    return target and dataclasses.replace(target, called_as=name, needs_tracing=True)
+
+
+def _of_function(
+    function: Any, source: Source, args: list[Variable], kwargs: dict[str, Variable]
+) -> Target:
+    receiver = receiver_value(args[0]) if args and inspect.isroutine(function) else UNKNOWN
+    if receiver is not UNKNOWN and leaves.function_leaf(function) is None:
+        leaf = leaves.applied_leaf(function, receiver)
+        is_opaque = isinstance(receiver, logging.Logger)
+        return Target(function, args[1:], kwargs, args[0], leaf, source, needs_tracing=is_opaque)
+    return Target(function, args, kwargs, None, leaves.function_leaf(function), source)
+
+
+def _are_plain(method: functools.partialmethod[Any]) -> bool:
+    values = (*method.args, *method.keywords.values())
+    return type(method.func) is FunctionType and all(type(v) in (int, str, bool) for v in values)

@@ -1,0 +1,124 @@
+"""The arms of a branch in a function's bytecode, and the order in which they meet again.
+
+Each way through the code has a *rank* at every instruction. If the way with the lowest rank always
+goes first, two ways that lead to one place are there together.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from compile_safe_log._dynamo.messages.flow import (
+    ADDS_TO_CONTAINER,
+    Flow,
+    stack_effect,
+    variable_name,
+)
+from compile_safe_log._dynamo.tracing.call_stack import EXITS, JUMPS
+from compile_safe_log._policy.bytecode import DottedName, dotted_names
+
+Rank = tuple[float, int]
+_IDLE = ("NOP", "NOT_TAKEN")
+_LONGEST = 2000
+
+
+@dataclass
+class Arms:
+    names: list[DottedName]  # what they read
+    results: list[int]  # the instructions that give their value, or load later what they store
+    leave: bool  # one raises, or they end the function in different ways
+    keep_state: bool  # they set what the test reads, as `if not warned: warned = True` does
+
+
+class Junctions:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._code = flow.code
+        self._arms: dict[int, Arms] = {}
+
+    def rank(self, index: int, came_from: int) -> Rank:
+        if index <= came_from and index in self._loop_ends:  # wait for the rest of this turn
+            return self._loop_ends[index] + 0.5, index
+        twin = self._twins[index]
+        return math.inf if self._code[twin].opname.startswith("RETURN_") else twin, twin
+
+    def arms(self, jump: int) -> Arms:
+        if jump not in self._arms:
+            self._arms[jump] = self._find_arms(jump)
+        return self._arms[jump]
+
+    def _following(self, index: int) -> list[int]:
+        item = self._code[index]
+        following = [] if item.opname in (*JUMPS, *EXITS) else [index + 1]
+        return following + ([] if item.target is None else [self._flow.index_of[id(item.target)]])
+
+    def _find_arms(self, jump: int) -> Arms:
+        flow, code = self._flow, self._code
+        depths: dict[int, int] = {}  # of the stack before each instruction, from after the test
+        ways: dict[Rank, int] = {}
+        results, leave = [], False
+
+        def go_on(index: int, depth: int) -> None:
+            for following in self._following(index):
+                if following not in depths:
+                    is_jump = following != index + 1
+                    depths[following] = depth + stack_effect(code[index], is_jump)
+                    ways.setdefault(self.rank(following, index), following)
+
+        go_on(jump, 1)
+        inside: list[int] = []
+        while len(ways) > 1 and len(inside) < _LONGEST:
+            index = ways.pop(min(ways))
+            inside.append(index)
+            leave |= code[index].opname in EXITS
+            go_on(index, depths[index])
+        end = min(ways.values(), default=len(code))
+        if depths.get(end, 0) > 0 and inside:  # a conditional expression
+            results.append(end - 1)
+        items = [code[index] for index in sorted(inside)]
+        stores = [item for item in items if item.opname.startswith("STORE_") and item.argval]
+        for item in stores:
+            if item.opname in ("STORE_FAST", "STORE_DEREF"):
+                results += [load for load in flow.loads[item.argval] if load >= end]
+        names = dotted_names(items)
+        changed = {
+            variable_name(item).lstrip(".") for item in stores if item.opname != "STORE_FAST"
+        }
+        changed |= {name[-2] for name in names if name[1:] and name[-1] in ADDS_TO_CONTAINER}
+        test = code[flow.statement_start(jump, jump) : jump]
+        tested = {item.argval for item in test if isinstance(item.argval, str)}
+        if any(item.opname == "STORE_SUBSCR" for item in items):
+            changed |= {name[-1] for name in names}
+        return Arms(names, results, leave, keep_state=bool(changed & tested))
+
+    @functools.cached_property
+    def _loop_ends(self) -> dict[int, int]:
+        """The last jump back to each instruction that one goes back to."""
+        jumps = ((index, self._following(index)) for index in range(len(self._code)))
+        return {ways[-1]: index for index, ways in jumps if ways and ways[-1] <= index}
+
+    @functools.cached_property
+    def _twins(self) -> list[int]:
+        """For each instruction, the last one from which the same happens.
+
+        Python copies the end of a function into the arms of the branch before it.
+        """
+        twins = list(range(len(self._code)))
+        last: dict[object, int] = {}
+        for index in reversed(twins):
+            item, following = self._code[index], self._following(index)
+            if len(following) > 1 or any(not index < i < len(twins) for i in following):
+                continue
+            if item.opname in (*JUMPS, *_IDLE):
+                twins[index] = twins[following[0]]
+                continue
+            # A call on another line logs another origin.
+            where = (self._flow.lines[index], item.positions) if "CALL" in item.opname else None
+            handler = item.exn_tab_entry and id(item.exn_tab_entry.target)
+            is_constant = item.opname.endswith("_CONST")
+            argument = id(item.argval) if is_constant else (item.arg, str(item.argval))
+            key = item.opname, argument, where, handler, *(twins[i] for i in following)
+            twins[index] = last.setdefault(key, index)
+        return twins

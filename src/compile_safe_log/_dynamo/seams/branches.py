@@ -1,0 +1,31 @@
+"""Seam: the opcodes that jump on a test, and those that read and write a flag or a set."""
+
+from __future__ import annotations
+
+from compile_safe_log._dynamo.conditions import branches, state
+from compile_safe_log._dynamo.internals.patches import Patches
+from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
+from compile_safe_log._dynamo.seams.opcodes import Handler, precede
+from compile_safe_log._dynamo.tracing import log_only
+from compile_safe_log._dynamo.tracing.trace import Trace
+
+_JUMPS = "POP_JUMP_IF_{}", "POP_JUMP_FORWARD_IF_{}", "POP_JUMP_BACKWARD_IF_{}", "JUMP_IF_{}_OR_POP"
+_ITERATING = "FOR_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "SET_UPDATE"
+
+
+def patch(patches: Patches) -> None:
+    handlers: dict[str, Handler] = {
+        **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
+        **dict.fromkeys(_ITERATING, _iterate),
+        "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
+        "STORE_SUBSCR": lambda trace, tx, _: state.store_item(trace, tx),
+        "CONTAINS_OP": lambda trace, tx, i: (
+            _iterate(trace, tx, i) or state.test_membership(trace, tx, bool(i.arg))
+        ),
+    }
+    precede(patches, handlers)
+
+
+def _iterate(trace: Trace, tx: Translator, _: Instruction) -> bool:
+    log_only.note_operands(trace, tx.stack[-1:])
+    return False

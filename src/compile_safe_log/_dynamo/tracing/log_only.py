@@ -1,0 +1,128 @@
+"""The proof that a stretch of traced code does nothing but log.
+
+A cached helper must have one to be deferred whole, and a branch to be traced without a break.
+It holds if the code adds only pure nodes to the graph, changes no object that was there before it,
+draws no random number and sets no hook. An exception or a graph break ends the trace anyway.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+
+from torch.fx import Node
+
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import frames_of
+from compile_safe_log._dynamo.internals.variables import (
+    is_iterator,
+    is_new,
+    settled,
+    variables_in,
+)
+from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.tracing.purity import Effect
+from compile_safe_log._dynamo.tracing.trace import Trace
+
+
+class Proof:
+    def __init__(self, tx: Translator, is_conditional: bool, handed: Iterable[object]) -> None:
+        """Conditional code runs in the graph on every step, so it must not be able to fail."""
+        self.is_conditional = is_conditional
+        self.nodes: list[Node] = []
+        self.outcomes: set[str] = set()  # the modes of the log calls that it has met
+        self._tx = tx
+        self._graph = tx.output.current_tracer.graph
+        self._position = next(iter(reversed(self._graph.nodes)), None)
+        self._obstacle = ""
+        self.changed: list[Variable] = []
+        self._counts = self._count()
+        self._roots = [*handed, *([*f.stack, *f.symbolic_locals.values()] for f in frames_of(tx))]
+
+    def obstacle(self) -> str:
+        """What the code has done so far besides logging, to follow the word "it". Else ""."""
+        new = list(purity.nodes_after(self._graph, self._position))[::-1]
+        self._position = new[-1] if new else self._position
+        self.nodes += new
+        self._obstacle = self._obstacle or next(filter(None, map(self._objection, new)), "")
+        if any(map(self.is_older, self.changed)):
+            self.object_to("changes an object that the program can read")
+        self.changed.clear()
+        for what, before, now in zip(_COUNTED, self._counts, self._count(), strict=True):
+            self._obstacle = self._obstacle or (what if now != before else "")
+        return self._obstacle
+
+    def object_to(self, obstacle: str) -> None:
+        self._obstacle = self._obstacle or obstacle
+
+    def is_older(self, variable: Variable) -> bool:
+        """Whether an object was there before this code began."""
+        is_outside = not is_new(variable) and not is_iterator(variable)
+        return is_outside or id(variable) in self._older
+
+    @functools.cached_property
+    def _older(self) -> set[int]:
+        # Looked for late, which is safe: nothing older can come to hold something new unnoticed.
+        effects = self._tx.output.side_effects
+        outside = [item for item in effects.id_to_variable.values() if not is_new(item)]
+        found: set[int] = set()
+        queue: list[object] = [*self._roots, *outside]
+        while queue:
+            new = [item for item in variables_in(queue) if id(item) not in found]
+            found.update(map(id, new))
+            queue = [effects.store_attr_mutations.get(item, {}) for item in new]
+        return found
+
+    def _objection(self, node: Node) -> str:
+        effect, name = purity.effect_of_node(node), getattr(node.target, "__name__", node.target)
+        if effect > Effect.PURE and not purity.sets_grad_mode(node):
+            return f"calls {name}, which may write, draw random numbers or talk to other ranks"
+        if self.is_conditional and node.op.startswith("call_"):
+            if any(purity.is_dtensor(n.meta.get("example_value")) for n in node.all_input_nodes):
+                return "computes with a DTensor, which may talk to other ranks"
+            if effect is Effect.PURE:
+                return f"calls {name}, which may fail where the test is false"
+        return ""
+
+    def _count(self) -> tuple[int, ...]:
+        output = self._tx.output
+        prints = sum(len(frame.debug_locals) for frame in frames_of(self._tx))
+        return len(output.random_calls), len(output.side_effects.tensor_hooks), prints
+
+
+_COUNTED = "draws a random number", "registers a hook", "makes a call that PyTorch reorders"
+
+
+class _Open(list[Proof]):
+    """The proofs that are under way, the outermost first."""
+
+
+def open_proofs(trace: Trace) -> list[Proof]:
+    return trace.part(_Open)
+
+
+def is_in_whole_helper(trace: Trace) -> bool:
+    return not all(proof.is_conditional for proof in open_proofs(trace))
+
+
+@contextlib.contextmanager
+def proving(
+    trace: Trace, tx: Translator, *, is_conditional: bool, handed: Iterable[object] = ()
+) -> Iterator[Proof]:
+    open_proofs(trace).append(proof := Proof(tx, is_conditional, handed))
+    try:
+        yield proof
+    finally:
+        open_proofs(trace).remove(proof)
+
+
+def note_change(trace: Trace, variable: Variable) -> None:
+    for proof in open_proofs(trace):
+        proof.changed.append(variable)
+
+
+def note_operands(trace: Trace, operands: Iterable[Variable | None]) -> None:
+    """Dynamo does not always count it as a change when an iterator moves on."""
+    for operand in filter(is_iterator, operands) if open_proofs(trace) else ():
+        note_change(trace, settled(operand))

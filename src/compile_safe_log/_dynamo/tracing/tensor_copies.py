@@ -1,0 +1,155 @@
+"""Copy tensors and symbolic numbers inside the graph, so that they become outputs of it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node as GraphNode
+from torch.fx import Proxy
+
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.protocols import Fake, Translator, Variable
+from compile_safe_log._dynamo.internals.variables import constant, fake_of, field
+from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import Input, Node, method_call
+from compile_safe_log._policy.evidence import UNKNOWN
+
+_LARGEST_EXAMPLE = 4096
+_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
+
+
+class _Copies:
+    def __init__(self) -> None:
+        self.current: dict[GraphNode, Input] = {}  # by the node copied
+        self.checked_at: GraphNode | None = None
+        self.clones: list[GraphNode] = []
+
+
+def copy_tensor(trace: Trace, tx: Translator, variable: Variable) -> Input:
+    """One copy serves every call that logs a tensor, until something may have changed it."""
+    copies = trace.part(_Copies)
+    node, fake = variable.as_proxy().node, fake_of(variable)
+    options = {}
+    if trace.region is not None:  # both branches of a `cond` must agree on strides
+        options["memory_format"] = constant(torch.contiguous_format)
+    else:
+        since = purity.nodes_after(trace.output.graph, copies.checked_at) if copies.current else ()
+        if any(purity.written_by(item, trace.output.nn_modules) for item in since):
+            copies.current.clear()
+        copies.checked_at = trace.position
+        if node in copies.current:
+            return copies.current[node]
+    if fake.requires_grad:
+        variable = variable.call_method(tx, "detach", [], {})
+    variable = variable.call_method(tx, "clone", [], options)
+    copy = as_output(trace, variable, _example(fake))
+    if trace.region is None:
+        copies.current[node] = copy
+        copies.clones.append(variable.as_proxy().node)
+    return copy
+
+
+def remove_spare_nodes(trace: Trace) -> None:
+    """Called on the finished graph: take out the pure work that no call has come to need."""
+    _remove_unused(trace, list(trace.spare_nodes))
+    _bypass_needless_copies(trace)
+    _remove_unused(trace, trace.part(_Copies).clones)
+
+
+def _remove_unused(trace: Trace, queue: list[GraphNode]) -> None:
+    subgraphs = set()
+    while queue:
+        node = queue.pop()
+        if (
+            node.op.startswith("call_")
+            and not node.users
+            and not node._erased
+            and purity.is_pure(node)
+        ):
+            queue += node.all_input_nodes
+            if node.graph is trace.output.graph:
+                trace.output.remove_node(node)
+            else:
+                node.graph.erase_node(node)
+                subgraphs.add(node.graph)
+    for graph in subgraphs:
+        if graph.owning_module is not None:
+            graph.owning_module.recompile()
+
+
+def _bypass_needless_copies(trace: Trace) -> None:
+    """A new tensor that only its copy uses, such as a sum made for a log line, needs no copy."""
+    for clone in trace.part(_Copies).clones:
+        if clone._erased or clone.target != "clone":
+            continue
+        node = clone.all_input_nodes[0]
+        while len(node.users) == 1 and node.target == "detach":
+            node = node.all_input_nodes[0]
+        made, *operands = (item.meta.get("example_value") for item in (node, *node.all_input_nodes))
+        is_fresh = purity.storages_of([made]).isdisjoint(purity.storages_of(operands))
+        is_computed = node.op.startswith("call_") and node.target not in (operator.getitem, getattr)
+        if len(node.users) == 1 and is_computed and is_fresh and purity.is_pure(node):
+            clone.replace_all_uses_with(clone.all_input_nodes[0])
+
+
+def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
+    kind = variable.python_type()
+    hint = getattr(getattr(field(variable, "sym_num"), "node", None), "hint", None)
+    example = kind(1 if hint is None else hint)
+    if trace.region is None:
+        return Input(preview=f"<{kind.__name__}>", example=example, variable=variable)
+    tensor = number_as_tensor(trace, tx, variable.as_proxy(), _DTYPES[kind])
+    tensor.example = torch.tensor(example, dtype=_DTYPES[kind], device="cpu")
+    return method_call(tensor, "item")
+
+
+def number_as_tensor(trace: Trace, tx: Translator, proxy: Proxy, dtype: torch.dtype) -> Input:
+    """Only tensors can leave a subgraph."""
+    options = {"dtype": dtype, "device": "cpu"}
+    full = tx.output.create_proxy("call_function", torch.full, ((), proxy), options)
+    return as_output(trace, names.wrap_fx_proxy(tx, full))
+
+
+def element_of(tx: Translator, outputs: GraphNode, index: int, example: Fake) -> Variable:
+    """The variable for one more output of a subgraph's node."""
+    proxy = Proxy(outputs, tx.output.current_tracer)  # type: ignore[arg-type]
+    item = tx.output.create_proxy("call_function", operator.getitem, (proxy, index), {})
+    return names.wrap_fx_proxy(tx, item, example_value=example)  # type: ignore[no-any-return]
+
+
+def as_output(trace: Trace, variable: Variable, example: Any = UNKNOWN) -> Input:
+    trace.spare_nodes.append(variable.as_proxy().node)
+    return Input(
+        preview="<tensor>", example=example, region=trace.region, has_tensor=True, variable=variable
+    )
+
+
+def why_not_copied(tensor: Any, kind: type | None) -> str:
+    """What a real or fake tensor is, unless it is known that a copy of it is the same."""
+    if kind not in (torch.Tensor, torch.nn.Parameter) and not purity.is_dtensor(tensor):
+        return f"a tensor of the class {getattr(kind, '__name__', 'Unknown')}"
+    if names.is_transformed_tensor(tensor) or names.innermost_transform() is not None:
+        return "a tensor under vmap or grad"
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    shape, strides = _hints(tensor.shape), _hints(tensor.stride())
+    if None not in (*shape, *strides):
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        if math.prod(shape) > max(_LARGEST_EXAMPLE**2, 2 * span):
+            return "an expanded view, far larger than its memory"
+    return ""
+
+
+def _hints(numbers: Any) -> list[Any]:
+    return [number if isinstance(number, int) else number.node.hint for number in numbers]
+
+
+def _example(fake: Fake) -> Any:
+    shape = _hints(fake.shape)
+    if None in shape or math.prod(shape) > _LARGEST_EXAMPLE:
+        return UNKNOWN
+    return torch.ones(shape, dtype=fake.dtype, device="cpu")

@@ -1,0 +1,52 @@
+"""Find the tensors that a deferred call could read through an object that it is handed."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from compile_safe_log._policy import bytecode, leaves
+
+_MOST_OBJECTS = 200_000
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+# Their functions read no state of the user's, except through their arguments.
+_LIBRARIES = frozenset({"torch", "numpy", "compile_safe_log", *sys.stdlib_module_names})
+_PRINTERS = ("__str__", "__repr__", "__format__")
+
+
+def tensors_held_by(roots: Iterable[object], tensor_type: type) -> list[Any] | None:
+    """None if there is too much to look through."""
+    tensors, seen, queue = [], set[int](), list(roots)
+    while queue:
+        item: Any = queue.pop()
+        kind = type(item)
+        if kind in _ATOMS or id(item) in seen:
+            continue
+        if len(seen) == _MOST_OBJECTS:
+            return None
+        seen.add(id(item))
+        if issubclass(kind, tensor_type):
+            tensors.append(item)
+            queue.append(item.grad if item.is_leaf else None)
+        elif kind is FunctionType:
+            queue += _read_by(item)
+        elif issubclass(kind, type):
+            queue += [getattr(item, name, None) for name in _PRINTERS]
+        elif not issubclass(kind, ModuleType) and leaves.family_of(item) is None:
+            # Not into a logger: a handler that keeps its records holds all that was ever logged.
+            queue += gc.get_referents(item)
+    return tensors
+
+
+def _read_by(function: FunctionType) -> list[object]:
+    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+        return [vars(function).get("__wrapped__")]
+    names = bytecode.names_in(function.__code__)
+    found = [function.__globals__.get(name) for name in names]
+    modules = [vars(module) for module in found if type(module) is ModuleType]
+    own = [fields for fields in modules if fields["__name__"].partition(".")[0] not in _LIBRARIES]
+    members = (fields.get(name) for fields in own for name in names)
+    return [function.__closure__, function.__defaults__, *found, *members]

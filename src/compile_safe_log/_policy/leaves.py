@@ -1,0 +1,190 @@
+"""Recognise leaves: the callables that are known by identity to do nothing but write.
+
+Only a leaf is deferred or dropped. Anything else, an override or a wrapper of one included, is a
+helper, and is traced down to the leaves that it calls.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from compile_safe_log import _state
+from compile_safe_log._deferred import is_deferred
+from compile_safe_log._policy import bytecode
+from compile_safe_log._policy.families import (
+    DEFERRED,
+    FAMILIES,
+    LOGGING,
+    QUERIES,
+    SYNONYMS,
+    Family,
+)
+
+_FUNCTIONS = [(path, family) for family in FAMILIES for path in family.functions]
+_FACTORIES = [(path, family) for family in FAMILIES for path in family.factories]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    family: Family
+    name: str
+    function: Any = None  # None for a method that a library's proxy makes on demand
+    receiver: Any = None
+
+    @property
+    def label(self) -> str:
+        if self.logger is not None and not self.is_function:
+            return f"{type(self.receiver).__name__}.{self.name}"
+        is_bare = self.family is DEFERRED or self.name == self.family.name
+        return self.name if is_bare else f"{self.family.name}.{self.name}"
+
+    @property
+    def rule_names(self) -> tuple[str, ...]:
+        """What a mode rule may call it, the most specific first."""
+        family = self.family
+        has_own_name = family.is_logging or family is DEFERRED
+        own = (self.name.lower(), SYNONYMS.get(self.name, self.name.lower())) * has_own_name
+        return tuple(dict.fromkeys((*own, family.name, *family.other_names)))
+
+    @property
+    def logger(self) -> logging.Logger | None:
+        return logger_under(self.receiver)
+
+    @property
+    def is_function(self) -> bool:
+        return self.receiver is None or self.function is vars(logging).get(self.name)
+
+
+def logger_under(receiver: Any) -> logging.Logger | None:
+    while issubclass(type(receiver), logging.LoggerAdapter):
+        receiver = vars(receiver).get("logger")
+    return receiver if issubclass(type(receiver), logging.Logger) else None
+
+
+def family_of(receiver: Any) -> Family | None:
+    """The library whose logger or writer this is. A class counts too, for its classmethods."""
+    return _family_of_class(receiver if issubclass(type(receiver), type) else type(receiver))
+
+
+def method_leaf(receiver: object, name: str) -> Leaf | None:
+    """The leaf that `receiver.name` is, if it is one."""
+    family = family_of(receiver)
+    if family is None:
+        return None
+    member = inspect.getattr_static(receiver, name, None)
+    if member is None:
+        is_made = name in family.methods and _is_own(_function(receiver, "__getattr__"), family)
+        return Leaf(family, name, None, receiver) if is_made else None
+    if issubclass(type(receiver), type) and type(member) is not classmethod:
+        return None
+    is_on_class = member is inspect.getattr_static(type(receiver), name, None)
+    is_bound = is_on_class or type(member) is classmethod
+    return applied_leaf(_function(receiver, name), receiver, name) if is_bound else None
+
+
+def applied_leaf(function: Any, receiver: object, called_as: str = "") -> Leaf | None:
+    """The leaf that `function(receiver, ...)` is, if it is one."""
+    family = family_of(receiver)
+    if family is None or not _is_own(function, family):
+        return None
+    name = next((name for name in (function.__name__, called_as) if name in family.methods), None)
+    if name is None or not _is_unmodified(function, receiver, family, set()):
+        return None
+    return Leaf(family, name, function, receiver)
+
+
+def function_leaf(target: Any) -> Leaf | None:
+    if is_deferred(target):
+        return Leaf(DEFERRED, target.__name__, target)
+    family = _listed(target, _FUNCTIONS)
+    if family is LOGGING:
+        name = target.__name__
+        return method_leaf(logging.root, name) and Leaf(family, name, target, logging.root)
+    return None if family is None else Leaf(family, target.__name__, target)
+
+
+def factory_family(target: object) -> Family | None:
+    """The family whose loggers a function returns."""
+    return _listed(target, _FACTORIES)
+
+
+def is_binder(receiver: object, name: str) -> bool:
+    family = family_of(receiver)
+    if family is None or name not in family.binders:
+        return False
+    return _is_own(_function(receiver, name), family)
+
+
+def is_query(function: Any, receiver: object) -> bool:
+    """Whether `function(receiver, ...)` only asks a stdlib logger about its level or its child."""
+    if logger_under(receiver) is None or not _is_own(function, LOGGING):
+        return False
+    is_asking = function.__name__ in (*QUERIES, "getChild")
+    return is_asking and _is_unmodified(function, receiver, LOGGING, set())
+
+
+def is_logging_module(name: str) -> bool:
+    """Whether a module holds the insides of a logging library."""
+    return any(_is_under(name, family.packages) for family in FAMILIES if family.is_logging)
+
+
+@_state.cached
+def _family_of_class(kind: type) -> Family | None:
+    bases = type.mro(kind) if kind is type else kind.__mro__
+    for family in FAMILIES:
+        if any(_loaded(path) is base for path in family.classes for base in bases):
+            return family
+    return None
+
+
+def _loaded(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+def _listed(target: Any, table: Iterable[tuple[str, Family]]) -> Family | None:
+    if type(target) is BuiltinFunctionType:
+        # By its own name: programs put a wrapper in the place of `print`, and call this from it.
+        own = f"{str(target.__module__).lstrip('_')}:{target.__name__}"
+        return next((family for path, family in table if path == own), None)
+    for path, family in table if type(target) is FunctionType else ():
+        packages = (*family.packages, path.partition(":")[0])
+        if _loaded(path) is target and _is_under(str(target.__globals__.get("__name__")), packages):
+            return family
+    return None
+
+
+def _function(receiver: object, name: str) -> Any:
+    member = inspect.getattr_static(receiver, name, None)
+    return member.__func__ if type(member) in (classmethod, staticmethod) else member
+
+
+def _is_own(function: Any, family: Family) -> bool:
+    """By its globals, which `functools.wraps` does not copy."""
+    is_function = type(function) is FunctionType
+    return is_function and _is_under(str(function.__globals__.get("__name__")), family.packages)
+
+
+def _is_under(module: str, packages: Iterable[str]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+def _is_unmodified(function: Any, receiver: Any, family: Family, seen: set[str]) -> bool:
+    """Whether all the methods that a method goes through are the library's own."""
+    names = bytecode.names_in(function.__code__)
+    for name in names.intersection((*family.methods, *family.passes_through)) - seen:
+        seen.add(name)
+        inner = _function(receiver, name)
+        if inner is not None and not (
+            _is_own(inner, family) and _is_unmodified(inner, receiver, family, seen)
+        ):
+            return False
+    if issubclass(type(receiver), logging.LoggerAdapter):
+        return method_leaf(vars(receiver).get("logger"), "log") is not None
+    return True

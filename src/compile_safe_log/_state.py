@@ -1,0 +1,57 @@
+"""All that the compiler's side of the package remembers. `uninstall()` clears it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# What `install()` was given, as the text of the variable that each argument overrides.
+arguments: dict[str, str] = {}
+# The parsed settings under which code has been compiled.
+rules_compiled_with: list[object] = []
+# The seams that are patched, each with the function that removes its patches.
+seams: dict[str, Callable[[], None]] = {}
+# Why each feature that is off is off.
+problems: dict[str, str] = {}
+# Call sites that raised under a `try` which could no longer catch it. They compile as native.
+raising_sites: set[tuple[str, int]] = set()
+# The name under which a helper was found on a logger, by the place of its code.
+helper_names: dict[tuple[str, int], str] = {}
+# The plans that have been turned into functions, by their text.
+programs: dict[str, Any] = {}
+# Globals that are not a module's, as under `exec`, by a token that no other process has.
+namespaces: dict[str, dict[str, Any]] = {}
+# The plans that run in a backward pass, with their fixed values.
+backward_calls: dict[int, tuple[str, list[object]]] = {}
+_causes_reported: set[Hashable] = set()
+
+_TABLES: list[Any] = [
+    *(arguments, rules_compiled_with, seams, problems, raising_sites, helper_names),
+    *(programs, namespaces, backward_calls, _causes_reported),
+]
+_caches: list[Any] = []
+
+log = logging.getLogger("compile_safe_log")
+
+
+def cached(function: _Function) -> _Function:
+    """A cache that `clear()` empties, for those that keep the user's code or classes alive."""
+    _caches.append(functools.lru_cache(maxsize=4096)(function))
+    return cast(_Function, _caches[-1])
+
+
+def report_once(cause: Hashable, message: str, level: int = logging.WARNING) -> None:
+    if cause not in _causes_reported:
+        _causes_reported.add(cause)
+        log.log(level, "%s", message)
+
+
+def clear() -> None:
+    for table in _TABLES:
+        table.clear()
+    for cache in _caches:
+        cache.cache_clear()
