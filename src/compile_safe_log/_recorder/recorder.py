@@ -21,8 +21,8 @@ from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
 from compile_safe_log._recorder.lineage import lineage
 from compile_safe_log._recorder.ring.layout import NAME_LIMIT
+from compile_safe_log._recorder.ring.short_text import describe_fields, describe_record
 from compile_safe_log._recorder.ring.writer import RingWriter
-from compile_safe_log._recorder.short_text import describe_fields, describe_record
 from compile_safe_log._recorder.watch.watch import Watch
 from compile_safe_log._settings import ranks as settings
 from compile_safe_log._terminal import printable, warn

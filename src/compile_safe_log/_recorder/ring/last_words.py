@@ -11,7 +11,7 @@ from compile_safe_log._ranks.file_names import FileName
 from compile_safe_log._ranks.reading.runs import StoredFile
 from compile_safe_log._recorder.ring import layout
 from compile_safe_log._recorder.ring.reader import UnreadableRing, read_ring
-from compile_safe_log._recorder.short_text import describe_record
+from compile_safe_log._recorder.ring.short_text import describe_record
 
 
 def append_after_death(path: str, records: list[LogRecord]) -> None:
