@@ -1,12 +1,14 @@
-"""The cost of a record in a rank's file, and how `logs` scales. Run: python benchmarks/log_files.py
+"""What a record and a captured line cost, and how `logs` scales: python benchmarks/log_files.py
 
 Costs are CPU time for a whole `logger.info` call. The handlers take turns in short rounds, and each
 ratio is the median over the rounds, so that a busy machine slows both sides alike.
 """
 
 import argparse
+import contextlib
 import logging
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from compile_safe_log.handlers import RankFileHandler, RankFormatter
 # The text format, as closely as the standard formatter can give it.
 PLAIN = "%(asctime)s %(levelname)s [rank 0] %(name)s %(filename)s:%(lineno)d: %(message)s"
 RECORDS = 2000
+LOGS = [sys.executable, "-m", "compile_safe_log", "logs"]
 
 # ru_maxrss would include the memory of the process that forked this one.
 PEAK_MEMORY = """
@@ -43,11 +46,11 @@ def microseconds_per_record(handler):
     return (time.process_time() - started) / RECORDS * 1e6
 
 
-def compare(label, measure_baseline, measure_ours, rounds):
+def compare(label, measure_baseline, measure_ours, rounds, against="FileHandler", file=None):
     pairs = [(measure_baseline(), measure_ours()) for _ in range(rounds)]
     baseline, ours = (statistics.median(side) for side in zip(*pairs, strict=True))
     ratio = statistics.median(b / a for a, b in pairs)
-    print(f"  {label:<42} {ours:5.1f} us, FileHandler {baseline:5.1f} us: {ratio:.2f}x")
+    print(f"  {label:<42} {ours:5.1f} us, {against} {baseline:5.1f} us: {ratio:.2f}x", file=file)
 
 
 def file_handler_cost(folder, formatter):
@@ -78,6 +81,49 @@ def record_costs(folder, rounds):
         if "JSON" not in name:
             whole = partial(through_setup_logging, folder)
             compare(f"setup_logging against {name}", baseline, whole, rounds)
+
+
+def cpu_of_relay():
+    """Seconds so far. It is nobody's child, and is known by the token on its command line."""
+    token = os.environ["_COMPILE_SAFE_LOG_RELAY"].split()[0].encode()
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if token in path.read_bytes():
+                threads = path.parent.glob("task/*/schedstat")
+                return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
+    raise AssertionError("no relay")
+
+
+def microseconds_per_line(folder, console_ranks, say, capture_output):
+    """With the relay's share."""
+    compile_safe_log.setup_logging(
+        folder, console_ranks=console_ranks, capture_output=capture_output
+    )
+    relay = cpu_of_relay if capture_output else float
+    before, started = relay(), time.process_time()
+    for step in range(RECORDS):
+        say(step)
+    time.sleep(0.1)  # for the relay to finish
+    spent = time.process_time() - started + relay() - before
+    return spent / RECORDS * 1e6
+
+
+def captured_line_costs(folder, rounds):
+    """Run with the console sent nowhere, so the figures go to a file."""
+    logger = logging.getLogger("train")
+    ways = {
+        "print": lambda step: print(f"step {step} loss {0.25:.4f}"),
+        "os.write": lambda step: os.write(2, b"step %d loss %.4f\n" % (step, 0.25)),
+    }
+    with Path(folder, "figures").open("w") as figures:
+        for console_ranks in ("none", "0"):
+            cost = partial(microseconds_per_line, folder, console_ranks)
+            baseline = partial(
+                cost, lambda step: logger.info("step %d loss %.4f", step, 0.25), False
+            )
+            for name, say in ways.items():
+                label = f"{name}, console_ranks={console_ranks!r}"
+                compare(label, baseline, partial(cost, say, True), rounds, "a record", figures)
 
 
 def with_and_without_a_group(measure, rounds):
@@ -121,16 +167,79 @@ def merge_cost(ranks, lines):
     )
 
 
+def cpu_seconds(*words):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([*LOGS, *words], stdout=subprocess.DEVNULL, check=True)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+
+
+def tail_cost():
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        for folder, lines in ((small, 130_000), (large, 1_300_000)):
+            write_run(folder, 8, lines)
+        times = [[cpu_seconds(folder, "--tail=100") for folder in (small, large)] for _ in range(9)]
+        for folder, seconds in zip((small, large), zip(*times, strict=True), strict=True):
+            size = sum(path.stat().st_size for path in Path(folder).iterdir())
+            print(f"  --tail 100 of {size / 1e6:3.0f} MB: {statistics.median(seconds):.3f} s")
+
+
+def follow_cost(ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        write_run(folder, ranks, ranks)
+        line = RankFormatter().format(logging.LogRecord("train", 20, "", 0, "new", None, None))
+        command, delays = [*LOGS, folder, "--follow", "--tail=1"], []
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as follower:
+            follower.stdout.readline()
+            for turn in range(20):
+                time.sleep(turn / 100)
+                with next(Path(folder).glob("rank0.*")).open("a") as file:
+                    file.write(f"{line}\n")
+                written = time.monotonic()
+                follower.stdout.readline()
+                delays.append(time.monotonic() - written)
+            cpu = Path(f"/proc/{follower.pid}/schedstat")
+            before = int(cpu.read_text().split()[0])
+            time.sleep(5)
+            idle = (int(cpu.read_text().split()[0]) - before) / 5e9
+            follower.terminate()
+    print(
+        f"  --follow of {ranks:>4} files: at most {max(delays):.2f} s late, idle at {idle:.2%} CPU"
+    )
+
+
 def main():
+    parts = ["records", "capture", "merge", "tail", "follow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=31)
-    parser.add_argument("--no-merge", action="store_true", help="measure only the writing")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--capture-into", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    with_and_without_a_group(record_costs, args.rounds)
-    if not args.no_merge:
-        print("compile-safe-log logs, CPU time with start-up:")
+    if args.capture_into:
+        return captured_line_costs(args.capture_into, args.rounds)
+    if "records" in args.only:
+        with_and_without_a_group(record_costs, args.rounds)
+    if "capture" in args.only:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                sys.executable,
+                __file__,
+                f"--rounds={args.rounds}",
+                "--capture-into",
+                folder,
+            ]
+            subprocess.run(
+                command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True
+            )
+            print("A captured line:", Path(folder, "figures").read_text(), sep="\n", end="")
+    print("compile-safe-log logs, CPU time with start-up:")
+    if "merge" in args.only:
         for ranks, lines in ((8, 100_000), (8, 300_000), (8, 1_000_000), (4096, 1_000_000)):
             merge_cost(ranks, lines)
+    if "tail" in args.only:
+        tail_cost()
+    if "follow" in args.only:
+        for ranks in (8, 1024):
+            follow_cost(ranks)
 
 
 if __name__ == "__main__":

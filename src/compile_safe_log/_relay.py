@@ -18,6 +18,7 @@ import socket
 import sys
 import termios
 import threading
+import time
 from collections import deque
 from itertools import islice
 from logging import LogRecord
@@ -32,6 +33,8 @@ from compile_safe_log._terminal import warn
 _BACKLOG = 64_000_000  # bytes that may wait for a console that is not being read
 _ITEM_COST = 120  # roughly what Python needs for each piece, besides its bytes
 _FOR_THE_RING = 10_000  # lines that may wait for a rank that is busy
+# Waking up costs more than a line does, so text that is only passing through may gather briefly.
+_PAUSE, _TRICKLE = 0.001, 16384
 # Schedulers and terminals send these to every process of a job.
 _IGNORED = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGTTOU", "SIGABRT"
 
@@ -97,7 +100,7 @@ class _Relay:
         self._state = wire.State((None, None, None), 0, None, "text", None, 0, (True, True))
         self._formatter = RankFormatter()
         self._file: int | None = None
-        self._has_warned = False
+        self._has_warned = self._is_trickle = False
         self._recent: deque[LogRecord] = deque(maxlen=1)
         self._seen = self._sent = 0
         self._outgoing = b""
@@ -118,6 +121,9 @@ class _Relay:
                 elif events & selectors.EVENT_READ and len(ready) == 1:  # the pipes come first
                     self._outlive_rank()
             self._tell_rank()
+            if self._is_trickle:
+                self._is_trickle = False
+                time.sleep(_PAUSE)
         self._console.close()
 
     def _copy_window_size(self) -> None:
@@ -146,6 +152,7 @@ class _Relay:
                 shown[-1][1].append(content)
             if kind == wire.RAW:
                 self._store(fd, self._lines[fd].feed(content))
+        self._is_trickle = bool(shown) and len(data) < _TRICKLE and kind != wire.RAW
         self._show(shown)
         if not data:
             self._store(fd, self._lines[fd].finish())

@@ -21,13 +21,13 @@ LEVEL_NUMBERS = {
     "ERROR": logging.ERROR,
     "CRITICAL": logging.CRITICAL,
 }
-_LEVEL_NAMES = {number: name for name, number in LEVEL_NUMBERS.items()}
+LEVEL_NAMES = {number: name for name, number in LEVEL_NUMBERS.items()}
 
 
 def level_label(number: int, name: str = "") -> str:
     """A level as one word. A custom level carries its number, which a reader cannot look up."""
-    if number in _LEVEL_NAMES:
-        return _LEVEL_NAMES[number]
+    if number in LEVEL_NAMES:
+        return LEVEL_NAMES[number]
     return f"{name if re.fullmatch('[A-Za-z_]+', name) else 'LEVEL'}({number})"
 
 

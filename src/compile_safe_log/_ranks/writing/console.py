@@ -57,20 +57,21 @@ class ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         outer = self.writer, showing.record, showing.text
+        is_nested = self.writer == threading.get_ident()
         try:
             text = self.format(record)
             is_plain = type(sys.stderr) is io.TextIOWrapper and "write" not in vars(sys.stderr)
             self.writer, showing.record = threading.get_ident(), record
             showing.text = None if is_plain else text
-            if outer[0] is None and sys.stderr is not self._loop:
-                _write(sys.stderr, text)
-            if outer[0] is not None or sys.stderr is self._loop:
-                is_safe = outer[0] is None and self.first_stream is not self._loop
+            if not is_nested and sys.stderr is not self._loop:
+                _write(sys.stderr, text)  # which may turn out to be a loop
+            if is_nested or sys.stderr is self._loop:
+                is_safe = not is_nested and self.first_stream is not self._loop
                 _write(self.first_stream if is_safe else sys.__stderr__, text)
         except RecursionError:
             raise
         except Exception:
-            if outer[0] is None:
+            if not is_nested:
                 self.handleError(record)
         finally:
             self.writer, showing.record, showing.text = outer

@@ -16,6 +16,7 @@ from time import monotonic
 from compile_safe_log._ranks import formats
 from compile_safe_log._ranks.identity import lifetime, placement
 from compile_safe_log._ranks.identity.launchers import Placement
+from compile_safe_log._ranks.identity.placement import stamp
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
 from compile_safe_log._ranks.writing.formatter import RankFormatter
 from compile_safe_log._settings import ranks as settings
@@ -24,7 +25,7 @@ from compile_safe_log._terminal import printable, warn
 
 _tracker = placement.tracker
 
-_CHECK_SECONDS = 0.0002  # how long a file is believed to be still there
+_CHECK_SECONDS = 0.0005  # how long a file is believed to be still there
 # A script that has deleted its folder may be about to make it, and fails if we do so first.
 _GRACE_SECONDS = 1.0
 _RESTORED_BYTES = 16_000_000  # the rest may have been deleted to make room
@@ -61,11 +62,8 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
         self._on_restore: Callable[[], None] = lambda: None
         self._start_afresh()
         self._follow(placement.current())
-        if (
-            self._listed
-            and _tracker.placement.rank is not None
-            and not placement.is_starting_worker()
-        ):
+        can_wait = _tracker.placement.rank is None or placement.is_starting_worker()
+        if self._listed and not can_wait:
             try:
                 self._open()
             except OSError as error:
@@ -93,7 +91,8 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            placement.stamp(record)
+            if "_placement" not in record.__dict__:
+                stamp(record)
             if _tracker.placement is not self._placement:
                 self._append(None)
             if not self._listed:
@@ -125,8 +124,12 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
             stream = self._stream or self._open()
             if self._needs_header or self._lost:
                 self._write_preamble(stream)
-            self._write(stream, data)
-            if len(data) > formats.MAX_LINE:
+            written = stream.write(data)
+            self._size += written
+            if written < len(data):
+                self._torn = True
+                self._write(stream, data[written:])
+            if written > formats.MAX_LINE:
                 self._rotate()  # so that `logs` refuses no other record with this one
         except OSError as error:
             self._note_loss(error, count=bool(data))
@@ -160,7 +163,7 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
 
     def _encode(self, record: logging.LogRecord) -> bytes:
         text = self.format(record)
-        if not isinstance(self.formatter, RankFormatter):
+        if not isinstance(self.formatter, RankFormatter) and not text.isprintable():
             text = formats.fold(text)
         return (text + "\n").encode("utf-8", "backslashreplace")
 

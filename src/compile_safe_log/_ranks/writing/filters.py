@@ -50,12 +50,13 @@ class RankFilter(logging.Filter):
         current()  # a variable may have changed since the last record
 
     def filter(self, record: logging.LogRecord) -> bool:
-        numbers = stamp(record)
+        fields = record.__dict__
+        numbers = fields.get("_placement") or stamp(record)
         last_numbers, listed = self._last
         if numbers is not last_numbers:
             listed = self._ranks.includes(*numbers)
             self._last = numbers, listed
-        if listed or record.levelno >= self._level or record.__dict__.get("all_ranks"):
+        if listed or record.levelno >= self._level or fields.get("all_ranks"):
             return True
         return bool(self._prefixes) and f"{record.name}.".startswith(self._prefixes)
 

@@ -41,7 +41,7 @@ class RankFormatter(logging.Formatter):
         self._encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
 
     def format(self, record: logging.LogRecord) -> str:
-        rank = stamp(record)[0]
+        rank = (record.__dict__.get("_placement") or stamp(record))[0]
         if self._kind == "json":
             return self._format_json(record)
         if self._kind == "pattern":
@@ -50,12 +50,14 @@ class RankFormatter(logging.Formatter):
             body = super().format(record)
         else:
             body = record.message = record.getMessage()
-        return formats.fold(
+        level = formats.LEVEL_NAMES.get(record.levelno)
+        text = (
             f"{self._timestamps.format(record.created)} "
-            f"{formats.level_label(record.levelno, record.levelname)} "
+            f"{level or formats.level_label(record.levelno, record.levelname)} "
             f"[rank {'?' if rank is None else rank}] "
             f"{record.name} {record.filename}:{record.lineno}: {body}"
         )
+        return text if text.isprintable() else formats.fold(text)
 
     def _format_json(self, record: logging.LogRecord) -> str:
         rank, local_rank, world_size = numbers = stamp(record)

@@ -104,8 +104,8 @@ class Router:
 
         def filter(logger: logging.Logger, record: logging.LogRecord) -> Any:
             kept = wrapped(logger, record)
-            dispatch = getattr(logger.callHandlers, "__func__", None)
-            if dispatch is not self._call_handlers and kept and self._active:
+            is_usual = type(logger).callHandlers is self._call_handlers
+            if (not is_usual or "callHandlers" in logger.__dict__) and kept and self._active:
                 record = kept if isinstance(kept, logging.LogRecord) else record
                 handlers, last = _chain(logger)
                 if not _is_torch_side_channel(last) and not self._is_own_echo(record):
