@@ -33,3 +33,10 @@ def drill(session: nox.Session) -> None:
     session.run(
         "python", "-m", "recorder.drill.drill", *session.posargs, env={"PYTHONPATH": "tests"}
     )
+
+
+@nox.session(default=False)
+def mpi(session: nox.Session) -> None:
+    """Real launches on loopback. Needs Debian's openmpi-bin and mpich."""
+    session.install("torch==2.13.0", "-e", ".[test]")
+    session.run("pytest", "tests/ranks/identity/test_mpi.py", env={"REQUIRE_MPI": "1"})

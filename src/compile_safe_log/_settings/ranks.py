@@ -115,7 +115,7 @@ def parse_ranks(name: str, value: RanksLike | RankList) -> RankList:
 
 def _rank_items(name: str, value: object) -> Iterator[str]:
     if isinstance(value, str):
-        if len(value) > 10 * MAX_RANK_ITEMS:
+        if len(value) > 10 * MAX_RANK_ITEMS or sum(map(value.count, ",;\n")) > MAX_RANK_ITEMS:
             raise _too_many_ranks(name, value)
         text = re.sub(r"[\u2010-\u2015\u2212]|\.\.", "-", value.lower()).replace("\uff0c", ",")
         text = re.sub(r"local[ _-]?(?:ranks?)?\s*[:=]?\s*", "local:", " ".join(text.split()))

@@ -270,6 +270,14 @@ def test_a_filtered_rank_still_shows_its_crash_and_what_every_rank_may_say(tmp_p
     ]
 
 
+def test_under_run_an_exit_message_is_stored_once_and_the_report_is_not_output(tmp_path):
+    flags = ["run", "--log-dir=logs", "--log-format=json", "--run-id=a", "--capture-output"]
+    name = script(tmp_path, "sys.exit('no data')")
+    done = python(tmp_path, "-m", "compile_safe_log", *flags, name, status=1, RANK="1")
+    assert said(tmp_path, 1) == [("python", "exit with status 1: no data")]
+    assert done.stderr.startswith("no data\n") and "Nothing was compiled" in done.stderr
+
+
 def test_teardown_gives_the_streams_back_and_redirection_still_works(tmp_path):
     body = """
         def state():
@@ -400,3 +408,16 @@ def test_compiled_code_still_defers_its_calls(tmp_path):
     assert [(each["level"], os.path.basename(each["file"])) for each in stored] == [
         (level, "job.py") for level in ("INFO", "WARNING", "ERROR", "WARNING", "INFO")
     ]
+
+
+def test_a_job_ends_although_its_console_is_never_read(tmp_path):
+    body = """
+        from compile_safe_log._ranks.capture import link
+        link._PATIENCE = 0.1
+        set_up()
+        for step in range(2000):
+            print(step, "x" * 100)
+    """
+    with started(tmp_path, job(tmp_path, body)) as process:
+        assert process.wait(TIMEOUT) == 0
+        assert len(said(tmp_path)) == len(finish(process).stdout.splitlines()) == 2000

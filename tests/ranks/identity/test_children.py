@@ -53,7 +53,7 @@ def test_the_ranks_of_mp_spawn_and_their_spawned_workers(tmp_path):
 
 WORKERS = """
     import multiprocessing
-    logging.basicConfig(level="ERROR", filename="own.txt")
+    logging.basicConfig(level="ERROR", filename=Path(__file__).with_name("own.txt"))
 
     def work(message):
         if message:
@@ -84,5 +84,5 @@ def test_a_worker_finds_a_package_that_is_not_installed(tmp_path, method):
     words = [sys.executable, "-S", path, method]
     subprocess.run(words, cwd=tmp_path, env={"RANK": "3"}, check=True, timeout=TIMEOUT)
     assert logged(tmp_path / "logs") == {3: ["during"]}
-    assert (tmp_path / "logs/own.txt").read_text() == "INFO:job:during\n"
+    assert (tmp_path / "own.txt").read_text() == "INFO:job:during\n"
     assert len(list(tmp_path.glob("logs/rank3.*"))) == 4  # a silent worker makes no file

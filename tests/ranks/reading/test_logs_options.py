@@ -130,7 +130,7 @@ def test_json_has_each_ranks_record_with_the_keys_of_a_json_log(tmp_path, capsys
         "message": "é\ntwo",
     }
     assert (second["rank"], second["message"], second["extra"]) == (1, "é\x1b", {"step": 3})
-    (tmp_path / "saved.jsonl").write_text(out)
+    (tmp_path / "saved.jsonl").write_text(out.replace(": 1,", ": 1.0,"))  # as pandas saves it
     assert shown(capsys, tmp_path / "saved.jsonl") == shown(capsys, tmp_path)
 
 

@@ -118,6 +118,16 @@ def test_the_ring_and_the_relay_follow_a_cleared_folder(tmp_path, capsys, ending
         assert [line.split()[-1] for line in lines] == ["before", "after", "native"]
 
 
+def test_a_closed_file_that_is_deleted_is_not_lost_silently(tmp_path, capsys):
+    log.addHandler(handler := RankFileHandler(tmp_path / "logs", format="json"))
+    log.warning("before")
+    handler.close()
+    shutil.rmtree(tmp_path / "logs")
+    log.warning("after")
+    assert logged(tmp_path / "logs") == {0: ["after"]}
+    assert capsys.readouterr().err.count("was deleted, and starts again") == 1
+
+
 def test_a_folder_that_is_deleted_after_its_last_record_stays_away(tmp_path):
     setup_logging(tmp_path / "logs", flight_recorder=5)
     log.info("one")
@@ -195,13 +205,20 @@ class OwnDispatch(logging.Logger):
                 handler.handle(record)
 
 
+class OwnHandle(logging.Logger):
+    def handle(self, record):
+        for handler in self.handlers if record.msg != "secret" else ():
+            if record.levelno >= handler.level:
+                handler.handle(record)
+
+
 class CallsSuper(logging.Logger):
     def callHandlers(self, record):
         super().callHandlers(record)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("kind", [OwnDispatch, CallsSuper])
+@pytest.mark.parametrize("kind", [OwnDispatch, OwnHandle, CallsSuper])
 def test_a_logger_that_calls_its_handlers_itself(tmp_path, capsys, kind, rank):
     become(rank, 2)
     setup_logging(tmp_path, format="json", run_id="a")
@@ -212,4 +229,4 @@ def test_a_logger_that_calls_its_handlers_itself(tmp_path, capsys, kind, rank):
     for level, message in ((logging.INFO, "quiet"), (logging.WARNING, "loud"), (50, "secret")):
         logger.log(level, message)
     assert capsys.readouterr() == ("" if rank else "loud\n", "")
-    assert logged(tmp_path) == {rank: ["quiet", "loud"]}
+    assert logged(tmp_path) == {rank: ["loud"] if kind is OwnHandle else ["quiet", "loud"]}

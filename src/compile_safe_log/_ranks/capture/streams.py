@@ -266,7 +266,8 @@ class Capture(lifetime.Listener):
             self._use(None)
 
     def on_failure(self, failure: lifetime.Failure) -> None:
-        self._failing.lines = frozenset(map(str.strip, failure.traceback.splitlines()))
+        text = f"{failure.summary}\n{failure.traceback}"  # `sys.exit` prints its message alone
+        self._failing.lines = frozenset(map(str.strip, text.splitlines()))
 
     def on_exit(self) -> None:
         """Nothing waits for the relay again, so Python's last lines go straight to the console."""

@@ -42,6 +42,8 @@ class Entry(NamedTuple):
 
 
 def _number(value: object) -> int | None:
+    if type(value) is float and value.is_integer():  # JSON has one kind of number
+        return int(value)
     return value if type(value) is int else None
 
 
@@ -208,7 +210,7 @@ class LogReader:
             if line.lstrip().startswith("{"):
                 fields = json.loads(line)
                 if not file.name.token:
-                    self._rank = _number(fields["rank"])
+                    self._rank = _number(fields.get("rank"))
                 entry = self._from_json(fields)
                 return entry._replace(json=line) if self.keeps_json else entry
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
@@ -242,7 +244,8 @@ class LogReader:
         time, levelno = fields["time"], int(fields["levelno"])
         if not _IS_TIME(time):  # a tool has rewritten the line
             time = _in_utc(time)
-        origin = f"{fields['logger']} {os.path.basename(fields['file'])}:{fields['line']}"
+        line = _number(fields["line"]) or fields["line"]
+        origin = f"{fields['logger']} {os.path.basename(fields['file'])}:{line}"
         text = f"{origin}: {fields['message']}"
         for key in ("exception", "stack"):
             if fields.get(key):

@@ -246,7 +246,11 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
 
     def _check_file(self, now: float) -> None:
         """A deleted file is still open, so it takes records until they can be copied back."""
-        if self._stream is None or self._own_file().exists():
+        if not (self._stream or self._size) or self._own_file().exists():
+            return
+        if self._stream is None:  # `dictConfig` has closed it
+            self._size = 0
+            warn(f"{self._own_file().path!r} was deleted, and starts again from here.")
             return
         if self._deleted_at is None:
             self._deleted_at = now

@@ -42,7 +42,7 @@ class Router:
     """Sends records to `sinks` and the console, and applies `gate` to every console handler."""
 
     def __init__(self) -> None:
-        self.console = ConsoleHandler(self._offer)
+        self.console = ConsoleHandler(self._receive)
         self.sinks: tuple[logging.Handler, ...] = ()
         self.gate = logging.Filter()
         self.on_stream: Callable[[object], None] | None = None  # before a handler writes to it
@@ -121,6 +121,10 @@ class Router:
         def handle(handler: logging.Handler, record: logging.LogRecord) -> Any:
             if not self._active:
                 return wrapped(handler, record)
+            if "_shown" not in record.__dict__ and showing.record is not record:
+                caller = sys._getframe(1).f_locals.get("self")
+                if isinstance(caller, logging.Logger):  # with a `handle` of its own
+                    self.store(record, _chain(caller)[0])
             if self.on_stream and isinstance(handler, logging.StreamHandler):
                 self.on_stream(handler.stream)
             if writes_to_console(handler):
@@ -154,6 +158,11 @@ class Router:
         """Whether stderr has been pointed at a logger, which now hands our own line back."""
         is_writing = self.console.writer == threading.get_ident()
         return is_writing and showing.text is not None and repeats(record, showing.text)
+
+    def _receive(self, record: logging.LogRecord) -> None:
+        """What reaches our console as a plain handler may have passed none of the wrappers."""
+        self.store(record, logging.root.handlers)
+        self._offer(record)
 
     def _offer(self, record: logging.LogRecord) -> None:
         """Show the record, unless that has been done or this rank may not."""
