@@ -233,7 +233,7 @@ def main():
             print("A captured line:", Path(folder, "figures").read_text(), sep="\n", end="")
     print("compile-safe-log logs, CPU time with start-up:")
     if "merge" in args.only:
-        for ranks, lines in ((8, 100_000), (8, 300_000), (8, 1_000_000), (4096, 1_000_000)):
+        for ranks, lines in ((8, 100_000), (8, 300_000), (8, 1_000_000), (4096, 300_000)):
             merge_cost(ranks, lines)
     if "tail" in args.only:
         tail_cost()
