@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from compile_safe_log._recorder.diagnosis.job import Process
 from compile_safe_log._recorder.diagnosis.places import LOADING, Waiting
+from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import Finding, group, numbers, who
 
 Counts = dict[Process, int]

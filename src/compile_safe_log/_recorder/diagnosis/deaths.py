@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from compile_safe_log._recorder.diagnosis.job import Job, Process
+from compile_safe_log._recorder.diagnosis.job import Job
 from compile_safe_log._recorder.diagnosis.places import Waiting
+from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import Finding, group, numbers, where, who
 
 _COMMUNICATION = re.compile(

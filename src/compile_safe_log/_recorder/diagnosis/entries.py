@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compile_safe_log._recorder.diagnosis.job import Job, Process
+from compile_safe_log._recorder.diagnosis.job import Job
+from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import Finding, duration, group, numbers, who
 from compile_safe_log._recorder.ring.reader import Entry
 

@@ -10,7 +10,8 @@ from compile_safe_log._ranks.identity import processes
 from compile_safe_log._ranks.reading.runs import Run
 from compile_safe_log._recorder.diagnosis import py_spy
 from compile_safe_log._recorder.diagnosis.findings import Patience, find
-from compile_safe_log._recorder.diagnosis.job import FROZEN_SECONDS, Job, Process, read_job
+from compile_safe_log._recorder.diagnosis.job import Job, read_job
+from compile_safe_log._recorder.diagnosis.process import FROZEN_SECONDS, Process
 from compile_safe_log._recorder.diagnosis.wording import Finding
 from compile_safe_log._recorder.ring.layout import BEAT_SECONDS, QUIET_SECONDS
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from compile_safe_log._ranks.reading.runs import describe_ranks
 from compile_safe_log._recorder.diagnosis import deaths, entries, stacks
 from compile_safe_log._recorder.diagnosis.collectives import by_collectives, counts_agree
-from compile_safe_log._recorder.diagnosis.job import Job, Process
+from compile_safe_log._recorder.diagnosis.job import Job
 from compile_safe_log._recorder.diagnosis.places import CHECKPOINTING, COMPILING, Waiting
+from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import Finding, group, numbers, who, whole_seconds
 from compile_safe_log._recorder.ring.layout import QUIET_SECONDS
 

@@ -9,7 +9,7 @@ from compile_safe_log._ranks import formats
 from compile_safe_log._ranks.reading.runs import describe_ranks
 from compile_safe_log._recorder.diagnosis.examination import Diagnosis
 from compile_safe_log._recorder.diagnosis.findings import excuse
-from compile_safe_log._recorder.diagnosis.job import Job, Process
+from compile_safe_log._recorder.diagnosis.job import Job
 from compile_safe_log._recorder.diagnosis.places import (
     LOADING,
     Waiting,
@@ -17,6 +17,7 @@ from compile_safe_log._recorder.diagnosis.places import (
     leading_stack,
     program_depths,
 )
+from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import (
     duration,
     group,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from compile_safe_log._recorder.diagnosis.collectives import counts_agree
-from compile_safe_log._recorder.diagnosis.job import Process
 from compile_safe_log._recorder.diagnosis.places import Waiting
+from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import (
     Finding,
     group,
