@@ -40,3 +40,10 @@ def mpi(session: nox.Session) -> None:
     """Real launches on loopback. Needs Debian's openmpi-bin and mpich."""
     session.install("torch==2.13.0", "-e", ".[test]")
     session.run("pytest", "tests/ranks/identity/test_mpi.py", env={"REQUIRE_MPI": "1"})
+
+
+@nox.session(default=False)
+def writers(session: nox.Session) -> None:
+    """The metric writers, with the libraries that are too slow for every run."""
+    session.install("torch==2.13.0", "-e", ".[test]", "mlflow-skinny", "tensorboardX", "wandb")
+    session.run("pytest", "tests/dynamo/log_calls", "-k", "test_writers", *session.posargs)

@@ -25,7 +25,8 @@ UNKNOWN: Final[Any] = object()
 
 _WORDS = frozenset({*LEVELS, *SYNONYMS, "log", "logger", "print", "write", "report", "record"})
 _LOGGER_WORDS = frozenset({"log", "logger", "logging", "getlogger", "getchild", "writer"})
-_METHODS = frozenset(name for family in FAMILIES for name in family.methods)
+# Not `update`, which is far more often a dict's.
+_METHODS = frozenset(name for family in FAMILIES for name in family.methods).difference(dir(dict))
 _DEEPEST_HELPER = 3
 OWN_BODY = _DEEPEST_HELPER - 1
 """The depth at which a function is weighed without the helpers that it calls."""
@@ -98,7 +99,8 @@ class Scales:
 
     def _of_name(self, name: DottedName, look_up: Callable[[str], Any], depth: int) -> Evidence:
         receiver, value = _resolve(name, look_up)
-        if leaves.method_leaf(receiver, name[-1]) or leaves.is_binder(receiver, name[-1]):
+        tests = leaves.method_leaf, leaves.is_binder, leaves.is_helper
+        if any(test(receiver, name[-1]) for test in tests):
             return Evidence.CERTAIN
         if value is not UNKNOWN:
             return self.of_callable(value, receiver, depth)

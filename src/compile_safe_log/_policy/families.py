@@ -6,11 +6,28 @@ functions are written "module:name", and looked up only among the modules that a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compile_safe_log._policy import refusals
+from compile_safe_log._policy.refusals import Refusal
 
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 SYNONYMS = {"warn": "warning", "fatal": "critical", "exception": "error"}
 QUERIES = ("isEnabledFor", "getEffectiveLevel", "hasHandlers")
+METRICS = "metric_writers"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """An argument with which a call can be moved only if its value is known to be safe."""
+
+    parameter: str
+    refusal: Callable[[str], Refusal]
+    methods: tuple[str, ...] = ()
+    """Those that take it, if not all do. A release in which one does not is left native."""
+    is_safe: Callable[[Any], bool] = lambda value: value is False
 
 
 @dataclass(frozen=True)
@@ -20,11 +37,21 @@ class Family:
     packages: tuple[str, ...] = ()
     """Where its own code is. A method that comes from anywhere else is traced, not deferred."""
     classes: tuple[str, ...] = ()
+    objects: tuple[str, ...] = ()
+    """Variables whose values count as instances, of whatever class. Each is its own `state`."""
+    is_base_class: bool = False
+    """Whether its instances are the program's own objects, which also do other things."""
     methods: tuple[str, ...] = ()
-    """The methods of those classes that write, and change nothing that the program reads."""
+    """The methods of those classes that write, and change nothing but `state`."""
     passes_through: tuple[str, ...] = ()
     """Other methods that those call. If one is overridden, the call is traced down to it."""
+    helpers: tuple[str, ...] = ()
+    """Methods to trace without a guard on what the receiver holds, as those of a logger are."""
     functions: tuple[str, ...] = ()
+    logger: str = ""
+    """The stdlib logger to which those functions write."""
+    levels: tuple[tuple[int, str], ...] = ()
+    """What the values of a `level` argument stand for, if not what they do in `logging`."""
     binders: tuple[str, ...] = ()
     """Methods that return another logger, and change nothing."""
     factories: tuple[str, ...] = ()
@@ -35,11 +62,17 @@ class Family:
     """The rules that cover it besides its own."""
     native_by_default: str = ""
     """Why it is deferred only by a rule or under `fullgraph=True`."""
-    native_keywords: tuple[str, ...] = ()
-    """Switches that make a call join a collective, so that it must stay in its place."""
+    limits: tuple[Limit, ...] = ()
+    collective: Limit | None = None
+    """A switch with which a call joins a collective, and must not pass one of the graph's."""
+    state: tuple[str, ...] = ()
+    """The classes whose instances a call changes. It stays native if the frame then reads one."""
+    steady_fields: tuple[str, ...] = ()
+    """The attributes of those that no call changes."""
     file_keyword: str = ""
     """The argument that names a file to write to."""
     returns_none: bool = True
+    """If not, each function's own code decides."""
     result_fields: tuple[str, ...] = ()
     """The attributes of its result that may be handed to other deferred calls."""
     looks_at_caller: bool = True
@@ -48,6 +81,8 @@ class Family:
     """Why a call is expected to raise now and then."""
     is_traceable: bool = True
     """False if Dynamo must not enter a call that is left to it."""
+    has_own_rules: bool = False
+    """Whether it is out of reach of the rules for levels, even under a method such as `log`."""
 
 
 _LEVEL_METHODS = (*LEVELS, *SYNONYMS, "log")
@@ -78,7 +113,26 @@ PRINT = Family(
 # Its members are marked with the decorator.
 DEFERRED = Family("deferred", may_raise="a deferred function can raise")
 
-# The first row that has a receiver's class counts, so a subclass goes above its base.
+# What the rows below start from.
+_WRITER = Family(
+    "",
+    returns_none=False,
+    looks_at_caller=False,
+    may_raise="a writer raises on a value that it cannot take",
+    has_own_rules=True,
+)
+_METRIC_WRITER = replace(_WRITER, other_names=(METRICS,))
+_PRINTER = replace(_WRITER, other_names=("print",), file_keyword="file", may_raise="")
+_LIKE_PRINT = replace(_PRINTER, native_by_default=PRINT.native_by_default)
+
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_LIGHTNING_MODULES = tuple(f"{package}.core.module:LightningModule" for package in _LIGHTNINGS)
+_FABRIC_CLASSES = tuple(f"{package}.fabric:Fabric" for package in _FABRICS)
+_TAKE_ABSL_LEVEL = ("log", "vlog", "log_if", "log_every_n", "log_every_n_seconds", "log_first_n")
+_ABSL_FATAL = -3
+
+# The first row with a receiver's class and the method counts, so a subclass goes above its base.
 FAMILIES = (
     Family(
         "accelerate",
@@ -88,7 +142,41 @@ FAMILIES = (
         passes_through=(*_STDLIB_INSIDES, "_should_log"),
         is_logging=True,
         other_names=("logging",),
-        native_keywords=("in_order",),
+        limits=(Limit("in_order", refusals.joins_collective),),
+    ),
+    Family(
+        "absl",
+        packages=("absl.logging",),
+        # Not `fatal`, which ends the process: it is traced down to `log`, and refused there.
+        functions=tuple(
+            f"absl.logging:{name}"
+            for name in (
+                "debug",
+                "info",
+                "warning",
+                "warn",
+                "error",
+                "exception",
+                *_TAKE_ABSL_LEVEL,
+            )
+        ),
+        logger="absl.logging:_absl_logger",
+        levels=((1, "debug"), (0, "info"), (-1, "warning"), (-2, "error")),
+        is_logging=True,
+        other_names=("logging",),
+        limits=(
+            Limit("level", refusals.ends_process, _TAKE_ABSL_LEVEL, lambda n: n > _ABSL_FATAL),
+            Limit("use_call_stack", refusals.reads_frames, _TAKE_ABSL_LEVEL[3:]),
+        ),
+    ),
+    Family(
+        "absl",
+        packages=("absl.logging",),
+        classes=("absl.logging:ABSLLogger",),
+        methods=("log",),
+        is_logging=True,
+        other_names=("logging",),
+        limits=(Limit("level", refusals.ends_process, is_safe=lambda n: n < LEVELS["critical"]),),
     ),
     LOGGING,
     Family(
@@ -122,6 +210,110 @@ FAMILIES = (
         file_keyword="file",
         looks_at_caller=False,
     ),
+    replace(
+        _LIKE_PRINT,
+        name="stdio",
+        objects=("sys:stdout", "sys:stderr", "sys:__stdout__", "sys:__stderr__"),
+        methods=("write", "flush"),
+    ),
+    replace(_LIKE_PRINT, name="pprint", functions=("pprint:pprint",), file_keyword="stream"),
+    replace(
+        _WRITER,
+        name="progress_bar",
+        packages=("tqdm",),
+        classes=("tqdm.std:tqdm",),
+        methods=(
+            *("set_postfix", "set_postfix_str", "set_description", "set_description_str"),
+            *("update", "refresh"),
+        ),
+        state=("tqdm.std:tqdm",),
+        steady_fields=("total", "disable", "iterable", "leave", "unit"),
+    ),
+    replace(
+        _PRINTER,
+        name="rich",
+        packages=("rich",),
+        classes=("rich.console:Console",),
+        methods=("print", "log"),
+        functions=("rich:print",),
+        limits=(
+            Limit("log_locals", refusals.reads_frames, ("log",)),
+            Limit("_stack_offset", refusals.reads_frames, ("log",), lambda n: n == 1),
+        ),
+        state=("rich.console:Console",),
+        may_raise="rich raises on bad markup",
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="lightning",
+        packages=_LIGHTNINGS,
+        classes=_LIGHTNING_MODULES,
+        is_base_class=True,
+        methods=("log", "log_dict"),
+        limits=(Limit("enable_graph", refusals.keeps_autograd_graph),),
+        collective=Limit("sync_dist", refusals.passes_collective),
+        state=tuple(
+            f"{package}.trainer.connectors.logger_connector.{name}"
+            for package in _LIGHTNINGS
+            for name in ("logger_connector:_LoggerConnector", "result:_ResultCollection")
+        ),
+    ),
+    Family(
+        "warnings",
+        classes=("lightning_utilities.core.rank_zero:WarningCache",),
+        helpers=("warn", "deprecation", "info"),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="fabric",
+        packages=_FABRICS,
+        classes=_FABRIC_CLASSES,
+        is_base_class=True,
+        methods=("log", "log_dict"),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="accelerate_trackers",
+        packages=("accelerate.accelerator",),
+        classes=("accelerate.accelerator:Accelerator",),
+        is_base_class=True,
+        methods=("log",),
+    ),
+    replace(
+        _PRINTER,
+        name="rank_zero_print",
+        packages=(*_LIGHTNINGS, *_FABRICS, "accelerate.accelerator"),
+        classes=(*_LIGHTNING_MODULES, *_FABRIC_CLASSES, "accelerate.accelerator:Accelerator"),
+        is_base_class=True,
+        methods=("print",),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="tensorboard",
+        packages=("torch.utils.tensorboard", "tensorboardX"),
+        classes=(
+            "torch.utils.tensorboard.writer:SummaryWriter",
+            "tensorboardX.writer:SummaryWriter",
+        ),
+        methods=(
+            *("add_scalar", "add_scalars", "add_histogram", "add_text", "add_image", "add_images"),
+            "flush",
+        ),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="wandb",
+        packages=("wandb",),
+        classes=("wandb.sdk.wandb_run:Run",),
+        methods=("log",),
+        state=("wandb.sdk.wandb_run:Run",),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="mlflow",
+        packages=("mlflow",),
+        functions=("mlflow.tracking.fluent:log_metric", "mlflow.tracking.fluent:log_metrics"),
+    ),
     Family(
         "recorder",
         packages=("compile_safe_log._recorder",),
@@ -139,5 +331,5 @@ FAMILIES = (
 def rule_names() -> tuple[str, ...]:
     """What a rule can name without help from a function of the user's."""
     methods = (name for family in FAMILIES if family.is_logging for name in family.methods)
-    families = (family.name for family in FAMILIES)
+    families = (name for family in FAMILIES for name in (family.name, *family.other_names))
     return tuple(dict.fromkeys((*methods, *QUERIES, "getLogger", "getChild", *families)))

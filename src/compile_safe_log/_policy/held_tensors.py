@@ -32,16 +32,22 @@ def tensors_held_by(roots: Iterable[object], tensor_type: type) -> list[Any] | N
             tensors.append(item)
             queue.append(item.grad if item.is_leaf else None)
         elif kind is FunctionType:
-            queue += _read_by(item)
+            queue += read_by(item)
         elif issubclass(kind, type):
             queue += [getattr(item, name, None) for name in _PRINTERS]
-        elif not issubclass(kind, ModuleType) and leaves.family_of(item) is None:
+        elif not issubclass(kind, ModuleType) and not _is_writer(item):
             # Not into a logger: a handler that keeps its records holds all that was ever logged.
             queue += gc.get_referents(item)
     return tensors
 
 
-def _read_by(function: FunctionType) -> list[object]:
+def _is_writer(item: object) -> bool:
+    family = leaves.family_of(item)
+    return family is not None and not family.is_base_class
+
+
+def read_by(function: FunctionType) -> list[object]:
+    """The objects that a function can reach without its arguments."""
     if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
         return [vars(function).get("__wrapped__")]
     names = bytecode.names_in(function.__code__)
@@ -49,4 +55,5 @@ def _read_by(function: FunctionType) -> list[object]:
     modules = [vars(module) for module in found if type(module) is ModuleType]
     own = [fields for fields in modules if fields["__name__"].partition(".")[0] not in _LIBRARIES]
     members = (fields.get(name) for fields in own for name in names)
-    return [function.__closure__, function.__defaults__, *found, *members]
+    cells = gc.get_referents(*function.__closure__ or ())
+    return [*cells, function.__defaults__, *found, *members]

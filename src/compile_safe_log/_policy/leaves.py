@@ -7,9 +7,10 @@ helper, and is traced down to the leaves that it calls.
 from __future__ import annotations
 
 import inspect
+import itertools
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -28,13 +29,14 @@ from compile_safe_log._policy.families import (
 
 _FUNCTIONS = [(path, family) for family in FAMILIES for path in family.functions]
 _FACTORIES = [(path, family) for family in FAMILIES for path in family.factories]
+_OBJECTS = [(path, family) for family in FAMILIES for path in family.objects]
 
 
 @dataclass(frozen=True)
 class Leaf:
     family: Family
     name: str
-    function: Any = None  # None for a method that a library's proxy makes on demand
+    function: Any = None  # None for a method that is looked up only when it is called
     receiver: Any = None
 
     @property
@@ -58,7 +60,15 @@ class Leaf:
 
     @property
     def is_function(self) -> bool:
-        return self.receiver is None or self.function is vars(logging).get(self.name)
+        is_loggers = bool(self.family.logger) or self.function is vars(logging).get(self.name)
+        return self.receiver is None or is_loggers
+
+    @property
+    def parameters(self) -> list[inspect.Parameter]:
+        """Those after the receiver. Empty if they are not known."""
+        if type(self.function) is not FunctionType:
+            return []
+        return list(inspect.signature(self.function).parameters.values())[not self.is_function :]
 
 
 def logger_under(receiver: Any) -> logging.Logger | None:
@@ -67,16 +77,23 @@ def logger_under(receiver: Any) -> logging.Logger | None:
     return receiver if issubclass(type(receiver), logging.Logger) else None
 
 
-def family_of(receiver: Any) -> Family | None:
-    """The library whose logger or writer this is. A class counts too, for its classmethods."""
-    return _family_of_class(receiver if issubclass(type(receiver), type) else type(receiver))
+def family_of(receiver: Any, method: str = "") -> Family | None:
+    """The library whose logger or writer this is, or its row that has the method."""
+    rows = _families_of(receiver)
+    return next((family for family in rows if not method or method in family.methods), None)
+
+
+def is_instance(value: object, paths: Iterable[str]) -> bool:
+    return any(_loaded(path) is base for path in paths for base in _bases(type(value)))
 
 
 def method_leaf(receiver: object, name: str) -> Leaf | None:
     """The leaf that `receiver.name` is, if it is one."""
-    family = family_of(receiver)
+    family = family_of(receiver, name) or family_of(receiver)
     if family is None:
         return None
+    if family.objects:
+        return Leaf(family, name, None, receiver) if name in family.methods else None
     member = inspect.getattr_static(receiver, name, None)
     if member is None:
         is_made = name in family.methods and _is_own(_function(receiver, "__getattr__"), family)
@@ -90,13 +107,15 @@ def method_leaf(receiver: object, name: str) -> Leaf | None:
 
 def applied_leaf(function: Any, receiver: object, called_as: str = "") -> Leaf | None:
     """The leaf that `function(receiver, ...)` is, if it is one."""
-    family = family_of(receiver)
-    if family is None or not _is_own(function, family):
-        return None
-    name = next((name for name in (function.__name__, called_as) if name in family.methods), None)
-    if name is None or not _is_unmodified(function, receiver, family, set()):
-        return None
-    return Leaf(family, name, function, receiver)
+    for family in _families_of(receiver) if type(function) is FunctionType else ():
+        # A decorator may have left the function without its name.
+        found = (name for name in family.methods if _function(receiver, name) is function)
+        given = (name for name in (function.__name__, called_as) if name in family.methods)
+        if name := next(itertools.chain(given, found), ""):
+            is_own = _is_own(function, family) and _is_own(inspect.unwrap(function), family)
+            is_leaf = is_own and _is_unmodified(function, receiver, family, {name})
+            return Leaf(family, name, function, receiver) if is_leaf else None
+    return None
 
 
 def function_leaf(target: Any) -> Leaf | None:
@@ -106,7 +125,7 @@ def function_leaf(target: Any) -> Leaf | None:
     if family is LOGGING:
         name = target.__name__
         return method_leaf(logging.root, name) and Leaf(family, name, target, logging.root)
-    return None if family is None else Leaf(family, target.__name__, target)
+    return None if family is None else Leaf(family, target.__name__, target, _loaded(family.logger))
 
 
 def factory_family(target: object) -> Family | None:
@@ -119,6 +138,11 @@ def is_binder(receiver: object, name: str) -> bool:
     if family is None or name not in family.binders:
         return False
     return _is_own(_function(receiver, name), family)
+
+
+def is_helper(receiver: object, name: str) -> bool:
+    family = family_of(receiver)
+    return family is not None and name in family.helpers
 
 
 def is_query(function: Any, receiver: object) -> bool:
@@ -134,13 +158,26 @@ def is_logging_module(name: str) -> bool:
     return any(_is_under(name, family.packages) for family in FAMILIES if family.is_logging)
 
 
+def _families_of(receiver: Any) -> Sequence[Family]:
+    """A class counts too, for its classmethods."""
+    rows = _families_of_class(receiver if issubclass(type(receiver), type) else type(receiver))
+    if rows or receiver is None:
+        return rows
+    return [family for path, family in _OBJECTS if _loaded(path) is receiver]
+
+
 @_state.cached
-def _family_of_class(kind: type) -> Family | None:
-    bases = type.mro(kind) if kind is type else kind.__mro__
-    for family in FAMILIES:
-        if any(_loaded(path) is base for path in family.classes for base in bases):
-            return family
-    return None
+def _families_of_class(kind: type) -> Sequence[Family]:
+    bases = _bases(kind)
+    return [
+        family
+        for family in FAMILIES
+        if any(_loaded(path) is base for path in family.classes for base in bases)
+    ]
+
+
+def _bases(kind: type) -> Sequence[type]:
+    return type.mro(kind) if kind is type else kind.__mro__
 
 
 def _loaded(path: str) -> Any:

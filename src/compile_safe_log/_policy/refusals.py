@@ -110,6 +110,56 @@ def joins_collective(keyword: str) -> Refusal:
     )
 
 
+def passes_collective(keyword: str) -> Refusal:
+    return Refusal(
+        f"with {keyword} it may wait for the other ranks, and so may the compiled code around it, "
+        "so it must keep its place among collectives",
+        f"Leave out {keyword}, or make the call outside the compiled code.",
+    )
+
+
+def ends_process(parameter: str) -> Refusal:
+    return Refusal(
+        f"at this {parameter} it may end the process, which must happen in its place",
+        "Log an error, and end the process outside the compiled code.",
+    )
+
+
+def reads_frames(keyword: str) -> Refusal:
+    return Refusal(
+        f"with {keyword} it reads its callers' frames, which are gone after the graph",
+        f"Leave out {keyword}.",
+    )
+
+
+def keeps_autograd_graph(keyword: str) -> Refusal:
+    return Refusal(
+        f"with {keyword} it keeps the tensor's autograd graph, which a copy does not have",
+        f"Leave out {keyword}.",
+    )
+
+
+def object_with_state(name: str) -> Refusal:
+    return Refusal(
+        f"it is given an object with state ({name}), which it reads and may keep",
+        "Log the tensor that the object returns, or log the object outside the compiled code.",
+    )
+
+
+def state_is_read(what: str) -> Refusal:
+    return Refusal(
+        f"the compiled code goes on to read {what}, which the call may change",
+        "Read that before the call, or outside the compiled code.",
+    )
+
+
+def unknown_release(label: str, parameter: str) -> Refusal:
+    return Refusal(
+        f"{label} has no parameter `{parameter}` in this release, so what it does is not known",
+        "docs/libraries.md lists the releases that have been tried.",
+    )
+
+
 def result_is_used() -> Refusal:
     return Refusal("the program uses its result", "Call it as a statement.")
 

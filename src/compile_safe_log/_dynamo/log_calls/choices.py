@@ -20,7 +20,7 @@ from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.families import SYNONYMS
-from compile_safe_log._policy.leaves import Leaf, is_logging_module, logger_under
+from compile_safe_log._policy.leaves import Leaf, family_of, is_logging_module, logger_under
 from compile_safe_log._policy.modes import Choice, choose, logger_rule
 from compile_safe_log._policy.refusals import Refusal
 from compile_safe_log._settings.mode_rules import known_names
@@ -96,6 +96,8 @@ def _rule_names(
     if _is_in_library(tx):  # the program called `info`, and knows nothing of the `log` under it
         own = own[len(own) - 1 - len(leaf.family.other_names) :]
     helpers = [*reversed(list(_helper_names(trace, tx))), target.called_as.lower()]
+    if leaf.family.has_own_rules:
+        helpers = [name for name in helpers if name not in known_names()]
     levels = [SYNONYMS[name] for name in helpers if name in SYNONYMS]
     return [name for name in (*helpers, *own[:1], *levels, level, *own[1:]) if name]
 
@@ -107,7 +109,8 @@ def _helper_names(trace: Trace, tx: Translator) -> Iterator[str]:
             continue
         called = trace.calling.get(caller) if caller is not None else None
         first = frame.symbolic_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        is_loggers = first is not None and receiver_value(settled(first)) is not UNKNOWN
+        family = None if first is None else family_of(receiver_value(settled(first)))
+        is_loggers = family is not None and not family.has_own_rules
         name = original_name(code.co_name).lower()
         # A function of the user's that is called `log` or `print` is not what those rules mean.
         if is_loggers or name not in known_names():

@@ -12,7 +12,7 @@ from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, handled_exception
 from compile_safe_log._dynamo.internals.variables import is_a, is_tensor, real_value
-from compile_safe_log._dynamo.log_calls import hazards, questions
+from compile_safe_log._dynamo.log_calls import hazards, questions, writers
 from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import backward, regions
@@ -56,7 +56,7 @@ def trace_call(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> Vari
     returns_none = _returns_none(leaf)
     result = None
     try:
-        hazards.check_collectives(target, leaf)
+        writers.check_arguments(target, leaf)
         if not returns_none and call_stack.site_of(tx) in trace.memory.denied:
             raise _result_is_used(tx, leaf, returns_none)
         if choice.mode == "drop":
@@ -119,7 +119,8 @@ def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
     if target.variable is not None:
         target.variable.realize()  # for Dynamo's guard on it
     elif target.method_name and target.receiver is not None:
-        if not inspect.isclass(leaf.receiver) and hasattr(leaf.receiver, "__dict__"):
+        has_fields = not inspect.isclass(leaf.receiver) and hasattr(leaf.receiver, "__dict__")
+        if has_fields and not leaf.family.objects:
             options = {"attr": target.method_name}
             guard(trace, target.receiver.source, "NOT_PRESENT_IN_GENERIC_DICT", **options)
     elif target.needs_tracing:
@@ -129,6 +130,8 @@ def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
 def _level_name(trace: Trace, target: Target, leaf: Leaf) -> str:
     """`log(logging.WARNING, ...)` also answers to the rules for `warning`."""
     has_rules = trace.rules.by_name or trace.rules.excluded
+    if has_rules and leaf.family.levels and (given := target.argument("level")):
+        return dict(leaf.family.levels).get(constant_value(given), "")
     if not has_rules or leaf.name not in ("log", "_log") or leaf.logger is None:
         return ""
     level = questions.level_of(target, leaf)
@@ -137,7 +140,8 @@ def _level_name(trace: Trace, target: Target, leaf: Leaf) -> str:
 
 def _returns_none(leaf: Leaf) -> bool | None:
     if leaf.family is not DEFERRED:
-        return leaf.family.returns_none
+        code = getattr(leaf.function, "__code__", None)
+        return leaf.family.returns_none or bool(code and bytecode.only_returns(code, None))
     function = bytecode.python_function(leaf.function)
     return function and bytecode.only_returns(function.__code__, None)
 
@@ -197,6 +201,7 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     step.may_get_copies = leaf.family is not DEFERRED
     if "stack_info" in kwargs and leaf.logger is not None:
         step.context = helper_call("eager_stack", receiver or Input(real=leaf.logger))
+    writers.note_call(trace, tx, step, target, leaf)
     return add_call(trace, tx, step, depth, target, leaf)
 
 

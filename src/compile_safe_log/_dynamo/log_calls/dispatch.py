@@ -12,7 +12,7 @@ from compile_safe_log._dynamo.conditions import hidden, state
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
-from compile_safe_log._dynamo.log_calls import deferral, helpers, questions, targets
+from compile_safe_log._dynamo.log_calls import deferral, helpers, questions, targets, writers
 from compile_safe_log._dynamo.log_calls.choices import is_ignored
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.messages import functions, guessing
@@ -46,6 +46,8 @@ def call(
     if (real is getattr or real is hasattr) and len(args) > 1 and not kwargs:
         found = _read_by_name(trace, tx, real.__name__, args, natively)
         return found or (_get_once(trace, tx, function, args, natively) if args[2:] else None)
+    if real is vars and args:
+        writers.note_read(trace, args[0], "__dict__")
     if is_method(function) and state.is_kept_method(trace, function.receiver, function.method_name):
         return (
             None
@@ -67,13 +69,13 @@ def attribute(
 ) -> Variable | None:
     """The attribute if it is one of ours, else None."""
     owner, after = settled(owner), None
+    writers.note_read(trace, owner, name)
     if is_host(owner) and (found := functions.read_field(trace, tx, owner, name)) is not None:
         return found
     if is_a(owner, names.Super) and field(owner, "objvar") is not None:
         owner, after = settled(field(owner, "objvar")), real_value(field(owner, "typevar"))
-        if (
-            leaves.logger_under(real_value(owner)) is None
-            or after not in type(real_value(owner)).__mro__
+        if after not in type(real := real_value(owner)).__mro__ or not (
+            leaves.logger_under(real) is not None or leaves.family_of(real, name)
         ):
             return None
     elif "branches" in _state.seams and (kept := state.read(trace, tx, owner, name)) is not None:
@@ -94,9 +96,9 @@ def attribute(
             return questions.read(trace, tx, owner, receiver, name)
     else:
         is_asked = leaves.is_query(inspect.getattr_static(receiver, name, None), receiver)
-        is_ours = (
-            is_asked or bool(leaves.method_leaf(receiver, name)) or leaves.is_binder(receiver, name)
-        )
+        is_ours = is_asked or bool(leaves.method_leaf(receiver, name))
+        is_ours |= leaves.is_binder(receiver, name) or leaves.is_helper(receiver, name)
+        is_ours |= state.is_kept_method(trace, owner, name)
     if not is_ours:
         return None
     # Dynamo's look-up on a tensor, a string or a plain logger cannot fail, so it can come late.
@@ -172,6 +174,7 @@ def _read_by_name(
     name = constant_value(given) if is_loggers else variables.literal_value(given)
     if not isinstance(name, str):
         return None
+    writers.note_read(trace, owner, name)
     if "branches" in _state.seams and (
         kept := state.read(trace, tx, owner, name, reader, *default)
     ):

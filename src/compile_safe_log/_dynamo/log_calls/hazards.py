@@ -16,7 +16,6 @@ from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing import call_stack
 from compile_safe_log._dynamo.tracing.guards import guard_that
-from compile_safe_log._dynamo.tracing.speculative import constant_value
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Step
 from compile_safe_log._policy import refusals, sinks
@@ -38,12 +37,6 @@ def check_place(trace: Trace, tx: Translator) -> None:
         raise refusals.simulated_exception()
 
 
-def check_collectives(target: Target, leaf: Leaf) -> None:
-    for keyword in leaf.family.native_keywords:
-        if keyword in target.kwargs and constant_value(target.kwargs[keyword]) is not False:
-            raise refusals.joins_collective(keyword)
-
-
 def check_output(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> None:
     """Dynamo cannot trace a read from a real stream, but it can from an object of the user's."""
     if leaf.family is WARNINGS:
@@ -52,8 +45,8 @@ def check_output(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> No
             raise refusals.captured_output("warnings")
     elif _sets(trace, "stdout", "stderr"):
         raise refusals.captured_output("sys.stdout or sys.stderr")
-    if leaf.family.file_keyword in target.kwargs:
-        file = real_value(target.kwargs[leaf.family.file_keyword])
+    if leaf.family.file_keyword and (given := target.argument(leaf.family.file_keyword)):
+        file = real_value(given)
         is_stream = type(file).__module__ == "_io" and isinstance(file, io.IOBase)
         if not is_stream and not any(file is known for known in (None, sys.stdout, sys.stderr)):
             raise refusals.captured_output("the file that it prints to")

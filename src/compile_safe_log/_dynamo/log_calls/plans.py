@@ -8,7 +8,7 @@ from compile_safe_log._dynamo.capture import late_writes
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import outcomes, state
 from compile_safe_log._dynamo.internals.protocols import Translator
-from compile_safe_log._dynamo.log_calls import hazards
+from compile_safe_log._dynamo.log_calls import hazards, writers
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.tracing.call_stack import place_of
 from compile_safe_log._dynamo.tracing.guards import guard
@@ -36,6 +36,7 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
     steps = needed_steps(trace.steps) if trace.memory.stage is Stage.WHOLE else []
     if steps:
         _refuse_strays(trace, steps)
+        writers.check_graph(trace)
         late_writes.check(trace, steps)
         steps = trace.part(Writes).bracket(trace, tx, steps)
     if trace.is_saved and trace.has_logged:

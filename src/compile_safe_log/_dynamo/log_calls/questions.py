@@ -132,7 +132,8 @@ def level_of(target: Target, leaf: Leaf) -> int | None:
 
 def stays_disabled(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> bool:
     """Whether the call does nothing at its logger's level. If so, that is guarded from now on."""
-    if not trace.has_guards or leaf.family is not LOGGING or leaf.name == "_log":
+    is_plain = leaf.family is LOGGING or (leaf.family.logger and leaf.name in LEVELS)
+    if not trace.has_guards or not is_plain or leaf.name == "_log":
         return False
     # A cache must be filled whatever the level, and a backward runs long after the guard.
     if is_in_whole_helper(trace) or regions.is_in_backward(trace, tx):
@@ -143,7 +144,9 @@ def stays_disabled(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> 
     needs_handlers = target.receiver is None
 
     def is_disabled(logger: Any) -> bool:
-        return not logger.isEnabledFor(level) and (not needs_handlers or bool(logger.handlers))
+        return not logger.isEnabledFor(level) and (
+            not needs_handlers or bool(logging.root.handlers)
+        )
 
     if not is_disabled(leaf.receiver):
         return False

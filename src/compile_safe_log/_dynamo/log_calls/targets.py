@@ -47,6 +47,12 @@ class Target:
     def all_args(self) -> list[Variable]:
         return self.args if self.receiver is None else [self.receiver, *self.args]
 
+    def argument(self, parameter: str) -> Variable | None:
+        """What a leaf is given for a parameter, by name or by position."""
+        listed = self.leaf.parameters if self.leaf is not None else []
+        positions = [item.name for item in listed if item.kind <= item.POSITIONAL_OR_KEYWORD]
+        return (dict(zip(positions, self.args, strict=False)) | self.kwargs).get(parameter)
+
 
 def find(
     trace: Trace,
@@ -119,7 +125,7 @@ def _of_attribute(
         return None
     if after is None and (leaf := leaves.method_leaf(receiver, name)):
         return Target(leaf.function, args, kwargs, owner, leaf, method_name=name, called_as=name)
-    if leaves.logger_under(receiver) is None:
+    if not (after or leaves.logger_under(receiver) or leaves.is_helper(receiver, name)):
         return None
     member, index = member_of(receiver, name, after)
     source = member_source(owner, name, index)
