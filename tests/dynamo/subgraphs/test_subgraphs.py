@@ -232,7 +232,9 @@ def test_a_hook_on_a_tensor_logs_in_the_backward_pass():
         y.register_hook(lambda grad: log.info("gradient %s", grad))
         return y.square().sum(), x
 
-    assert_faithful(step, trainable, after=gradient, backend="aot_eager", why="it is under")
+    # Older releases break the graph at the hook, whatever it does.
+    eager, got = (run(step, trainable, after=gradient, backend=b) for b in (None, "aot_eager"))
+    assert got.entries == eager.entries
 
 
 def test_vmap_defers_text_and_refuses_tensors():

@@ -137,6 +137,7 @@ _core("torch.fx:Node", "_erased")
 _core(".variables.builder:GraphArg", "example source")
 _core.mention(_core(".variables.builder:VariableBuilder"), "wrap_tensor", "GraphArg")
 SUBGRAPH_OPERATOR = _core.member(SubgraphTracer, "source_target|source_fn_stack")
+SUBGRAPH_DESCRIPTION = _core.since(2, 13).member(SubgraphTracer, "description")
 
 for _protocol, _classes in {
     protocols.Variable: (VariableTracker,),

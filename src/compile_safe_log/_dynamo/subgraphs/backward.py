@@ -7,19 +7,21 @@ import itertools
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Proxy
 
 from compile_safe_log import _state
 from compile_safe_log._dynamo import entry
-from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals import names, releases, variables
 from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.tracing import tensor_copies
 from compile_safe_log._dynamo.tracing.guards import guard
+from compile_safe_log._dynamo.tracing.log_only import IS_LOG_CALL
 from compile_safe_log._dynamo.tracing.trace import Stage, Trace
 from compile_safe_log._plan.nodes import SCALARS, Input, Step, inputs_of, upstream
 from compile_safe_log._plan.text import write_plan
 from compile_safe_log._policy import refusals
 
-_TENSOR = object()
+_TENSOR, _NUMBER = object(), object()
 # An op takes only tensors and numbers, so it is given a key. None is ever used twice.
 _keys = itertools.count()
 
@@ -41,10 +43,11 @@ def run_in_graph(trace: Trace, tx: Translator, call: Step) -> None:
     if trace.memory.stage is not Stage.WHOLE:
         return
     key = next(_keys)
-    _state.backward_calls[key] = write_plan(steps, inputs), [_fixed(trace, item) for item in inputs]
-    tensors = [item.variable.as_proxy() for item in inputs if item.variable is not None]
+    tensors: list[Proxy] = []
+    values = [_hand_over(trace, tx, item, tensors) for item in inputs]
+    _state.backward_calls[key] = write_plan(steps, inputs), values
     proxy = tx.output.create_proxy("call_function", _operator(), (tensors, key), {})
-    proxy.node.meta["example_value"] = None
+    proxy.node.meta.update({"example_value": None, IS_LOG_CALL: True})
     trace.has_own_nodes = True
 
 
@@ -66,8 +69,19 @@ def is_call(node: torch.fx.Node) -> bool:
     return bool(_state.backward_calls) and node.target is _operator()
 
 
-def _fixed(trace: Trace, item: Input) -> object:
+def _hand_over(trace: Trace, tx: Translator, item: Input, tensors: list[Proxy]) -> object:
+    """The input itself if it is the same on every step. Else it is added to `tensors`."""
+    variable = item.variable
+    if variable is None and item.origin is not None and type(item.real) is int:
+        # Dynamo makes it a symbol once it has changed, as a step number does.
+        variable = variables.variable_for(tx, item.real, item.origin).realize()
+    if variable is not None and variables.is_a(variable, names.SymNumber):
+        dtype = tensor_copies.DTYPES[variable.python_type()]
+        number = tensor_copies.number_as_tensor(trace, tx, variable.as_proxy(), dtype)
+        tensors.append(number.variable.as_proxy())
+        return _NUMBER
     if item.variable is not None:
+        tensors.append(item.variable.as_proxy())
         return _TENSOR
     guard(trace, item.origin, "CONSTANT_MATCH" if type(item.real) in SCALARS else "ID_MATCH")
     return item.real
@@ -83,7 +97,13 @@ def _replay(tensors: list[torch.Tensor], key: int) -> None:
     plan, values = _state.backward_calls[key]
     # Inductor reuses the memory of an op's inputs, and a handler may keep the record.
     copies = (tensor.clone() for tensor in tensors)
-    entry.replay(plan, [next(copies) if value is _TENSOR else value for value in values])
+
+    def given(value: object) -> object:
+        if value is _NUMBER:
+            return next(copies).item()
+        return next(copies) if value is _TENSOR else value
+
+    entry.replay(plan, [*map(given, values)])
 
 
 @functools.cache  # an op cannot be unregistered

@@ -26,6 +26,7 @@ from compile_safe_log._policy.refusals import Refusal
 
 _FUNCTION = "autograd.Function"
 _REUSED = "invoke_subgraph"
+_HOOK = "register_hook"
 # The subgraphs that run once and in place, or not at all.
 _SUPPORTED = frozenset(
     {"tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "cond", _FUNCTION, _REUSED}
@@ -59,11 +60,11 @@ def check(trace: Trace, tx: Translator) -> None:
 
 
 def is_in_backward(trace: Trace, tx: Translator) -> bool:
-    """Dynamo traces a Function's backward as a child of its forward."""
-    tracer = trace.region
-    return (
-        tracer is not None
-        and _kind(tracer) == _kind(tracer.parent) == _FUNCTION
+    """In a gradient hook, or in a Function's backward, which is traced as its forward's child."""
+    if (tracer := trace.region) is None:
+        return False
+    return _kind(tracer) == _HOOK or (
+        _kind(tracer) == _kind(tracer.parent) == _FUNCTION
         and any(frame.f_code.co_name == "backward" for frame in frames_of(tx))
     )
 
@@ -258,5 +259,5 @@ def _open_regions(trace: Trace) -> Iterator[Tracer]:
 
 
 def _kind(tracer: Tracer | None) -> str:
-    target = operator_of(tracer)
+    target = operator_of(tracer) or vars(tracer).get(names.SUBGRAPH_DESCRIPTION)
     return str(getattr(target, "__name__", target))

@@ -25,6 +25,9 @@ from compile_safe_log._dynamo.tracing import purity
 from compile_safe_log._dynamo.tracing.purity import Effect
 from compile_safe_log._dynamo.tracing.trace import Trace
 
+IS_LOG_CALL = "compile_safe_log_call"
+"""In the `meta` of a node that makes a log call, and tests the call's conditions itself."""
+
 
 class Proof:
     def __init__(self, tx: Translator, is_conditional: bool, handed: Iterable[object]) -> None:
@@ -75,6 +78,8 @@ class Proof:
         return found
 
     def _objection(self, node: Node) -> str:
+        if node.meta.get(IS_LOG_CALL):
+            return ""
         effect, name = purity.effect_of_node(node), getattr(node.target, "__name__", node.target)
         if effect > Effect.PURE and not purity.sets_grad_mode(node):
             return f"calls {name}, which may write, draw random numbers or talk to other ranks"

@@ -19,7 +19,7 @@ from compile_safe_log._plan.nodes import Input, Node, method_call
 from compile_safe_log._policy.evidence import UNKNOWN
 
 _LARGEST_EXAMPLE = 4096
-_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
+DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
 class _Copies:
@@ -102,8 +102,8 @@ def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
     example = kind(1 if hint is None else hint)
     if trace.region is None:
         return Input(preview=f"<{kind.__name__}>", example=example, variable=variable)
-    tensor = number_as_tensor(trace, tx, variable.as_proxy(), _DTYPES[kind])
-    tensor.example = torch.tensor(example, dtype=_DTYPES[kind], device="cpu")
+    tensor = number_as_tensor(trace, tx, variable.as_proxy(), DTYPES[kind])
+    tensor.example = torch.tensor(example, dtype=DTYPES[kind], device="cpu")
     return method_call(tensor, "item")
 
 

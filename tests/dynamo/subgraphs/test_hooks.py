@@ -1,0 +1,159 @@
+"""Log calls in gradient hooks, which run when the gradient is computed."""
+
+import types
+
+import pytest
+import torch
+from compile_support import assert_same_results, log, needs_torch, run
+from torch.utils.checkpoint import checkpoint
+
+import compile_safe_log
+
+traces_hooks = needs_torch("2.13")
+
+
+def batches():
+    return [(torch.tensor([1.0, 2.0, n - 1.0], requires_grad=True), n) for n in range(5)]
+
+
+def assert_logs_in_backward(step, *, graphs=1, backend="aot_eager", before=int):
+    given = []
+
+    def calls():
+        for x, n in batches():
+            before(n)
+            given.append(x)
+            yield x, n
+
+    def backward(loss):
+        log.info("the forward is over")
+        loss.backward()
+        return given.pop().grad
+
+    expected = run(step, calls, after=backward)
+    assert set(expected.messages) - {"", "the forward is over"}
+    got = run(step, calls, after=backward, backend=backend, fullgraph=True)
+    assert got.entries == expected.entries
+    assert_same_results(got, expected)
+    assert 1 <= len(got.graphs) <= graphs
+
+
+def two_hooks(x, n):
+    y = x * 3
+    y.register_hook(lambda grad: log.info("first %s, at %s", grad.abs().max(), x.detach().sum()))
+    z = y * y
+
+    def halve(grad):
+        log.info(f"second {grad.sum().item():.1f}")
+        return grad / 2
+
+    z.register_hook(halve)
+    log.info("forward")
+    return (z * x).sum()
+
+
+@traces_hooks
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_hooks_log_in_the_order_of_the_gradients(backend):
+    assert_logs_in_backward(two_hooks, backend=backend)
+
+
+@traces_hooks
+def test_a_hook_that_logs_only_bad_gradients():
+    def check(grad):
+        if not grad.isfinite().all():
+            log.warning("bad gradient")
+        if grad.max() > 0.6:
+            log.warning("large gradient %.2f", grad.max())
+
+    def step(x, n):
+        y = x + 0
+        y.register_hook(check)
+        return y.sqrt().sum()
+
+    assert_logs_in_backward(step)
+
+
+@traces_hooks
+def test_a_hook_that_does_not_look_at_its_gradient():
+    def step(x, n):
+        y = x * 2
+        y.register_hook(lambda _: log.info("reached"))
+        return y.square().sum()
+
+    assert_logs_in_backward(step)
+
+
+@traces_hooks
+def test_a_step_number_in_a_hook_does_not_recompile_every_step():
+    job = types.SimpleNamespace()
+
+    def step(x, n):
+        y = x * 2
+        y.register_hook(lambda grad: log.info("step %d, %d: %s", n, job.step, grad.sum()))
+        return y.square().sum()
+
+    assert_logs_in_backward(step, graphs=2, before=lambda n: setattr(job, "step", n + 10))
+
+
+@traces_hooks
+def test_a_hook_under_checkpoint_logs_once():
+    def block(x):
+        y = x.sin()
+        y.register_hook(lambda grad: log.info("%.3f", grad.sum()))
+        return y.square()
+
+    assert_logs_in_backward(lambda x, n: checkpoint(block, x, use_reentrant=False).sum())
+
+
+@traces_hooks
+def test_a_hook_whose_line_is_dropped_still_changes_the_gradient():
+    def gradient(loss):
+        return torch.autograd.grad(loss, calls[0][0])
+
+    calls = batches()[:1]
+    expected = run(two_hooks, lambda: calls, after=gradient)
+    compile_safe_log.install("drop")
+    got = run(two_hooks, lambda: calls, after=gradient, backend="aot_eager", fullgraph=True)
+    assert_same_results(got, expected)
+    assert got.messages == [""]
+
+
+@needs_torch("2.9")
+def test_hooks_on_an_input():
+    def step(x, n):
+        x.register_hook(lambda grad: log.info("step %d: %s", n, grad.sum()))
+        x.register_post_accumulate_grad_hook(lambda p: log.info(f"total {p.grad.sum()}"))
+        return x.square().sum()
+
+    assert_logs_in_backward(step, graphs=2)
+
+
+@needs_torch("2.9")
+def test_every_kind_of_hook_under_compiled_autograd():
+    def report(module, inputs, outputs):
+        if outputs[0].sum() > 4:
+            log.info("module %s", outputs[0].sum())
+
+    layer = torch.nn.Linear(3, 3)
+    torch.nn.init.ones_(layer.weight), torch.nn.init.zeros_(layer.bias)
+    layer.register_full_backward_hook(report)
+    layer.weight.register_post_accumulate_grad_hook(lambda p: log.info("weight %s", p.grad.sum()))
+
+    def forward(x):
+        y = x * 2
+        y.register_hook(lambda grad: log.info(f"tensor {grad.sum().item()}") or grad)
+        return (layer(y) * x).sum()
+
+    compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+
+    def step(x, n):
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            compiled(x).backward()
+        return x.grad
+
+    expected = run(lambda x, n: forward(x).backward() or x.grad, batches, reset=layer.zero_grad)
+    got = run(step, batches, reset=layer.zero_grad)
+    assert (sorted(got.entries), got.breaks) == (sorted(expected.entries), [])
+    assert_same_results(got, expected)
