@@ -258,6 +258,13 @@ FAMILIES = (
             for name in ("logger_connector:_LoggerConnector", "result:_ResultCollection")
         ),
     ),
+    replace(
+        _METRIC_WRITER,
+        name="lightning",
+        packages=(*_LIGHTNINGS, *_FABRICS, "lightning_utilities"),
+        classes=tuple(f"{package}.loggers.logger:Logger" for package in _FABRICS),
+        methods=("log_metrics",),
+    ),
     Family(
         "warnings",
         classes=("lightning_utilities.core.rank_zero:WarningCache",),

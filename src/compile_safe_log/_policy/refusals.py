@@ -112,9 +112,9 @@ def joins_collective(keyword: str) -> Refusal:
 
 def passes_collective(keyword: str) -> Refusal:
     return Refusal(
-        f"with {keyword} it may wait for the other ranks, and so may the compiled code around it, "
+        f"with {keyword} it may wait for the other ranks, and so may the compiled code after it, "
         "so it must keep its place among collectives",
-        f"Leave out {keyword}, or make the call outside the compiled code.",
+        f"Leave out {keyword}, or make the call at the end of the compiled code.",
     )
 
 

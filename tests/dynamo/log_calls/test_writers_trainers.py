@@ -185,6 +185,19 @@ def test_fabric():
     assert len(logger.rows) == 8
 
 
+def test_lightnings_own_loggers(tmp_path):
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    rows = logger.experiment.metrics
+
+    def step(x, n):
+        logger.log_metrics({"sum": x.sum()}, step=n)
+        log.info("logged")
+        return x + 1
+
+    assert_deferred(step, steps, reset=rows.clear, after=lambda _: repr(rows))
+    assert len(rows) == 4
+
+
 def test_accelerate():
     accelerate, rows = pytest.importorskip("accelerate"), []
 
@@ -237,20 +250,20 @@ TWO_RANKS = """
     import lightning, torch, torch.distributed as dist, compile_safe_log
 
     class Net(lightning.LightningModule):
-        def __init__(self, has_collective, is_compiled):
+        def __init__(self, reduces_later, is_compiled):
             super().__init__()
-            self.layer, self.has_collective, self.seen = torch.nn.Linear(3, 1), has_collective, []
+            self.layer, self.reduces_later, self.seen = torch.nn.Linear(3, 1), reduces_later, []
             self.step = torch.compile(self.loss, backend="aot_eager") if is_compiled else self.loss
 
         def loss(self, batch):
             loss = self.layer(batch).square().mean()
+            total = batch.sum()
+            dist.all_reduce(total)
             self.log("loss", loss, sync_dist=True, on_epoch=True)
-            self.log_dict({"peak": batch.max()}, sync_dist=True, reduce_fx="max")
-            if self.has_collective:
-                total = batch.sum()
+            if self.reduces_later:
                 dist.all_reduce(total)
-                return loss * total.cos()
-            return loss
+            self.log_dict({"peak": batch.max()}, sync_dist=True, reduce_fx="max")
+            return loss * total.cos()
 
         def training_step(self, batch):
             return self.step(batch)

@@ -29,7 +29,7 @@ class _Calls:
     def __init__(self) -> None:
         # By the row and the receiver, so that a read costs the same however many calls there are.
         self.with_state: dict[tuple[int, int], tuple[Leaf, list[Step]]] = {}
-        self.with_collective: dict[Step, Refusal] = {}
+        self.first_to_sync: tuple[Step, Refusal] | None = None
 
 
 def check_arguments(target: Target, leaf: Leaf) -> None:
@@ -49,7 +49,7 @@ def note_call(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Le
         refusal = family.collective.refusal(family.collective.parameter)
         if regions.is_in_backward(trace, tx):
             raise refusal
-        calls.with_collective[step] = refusal
+        calls.first_to_sync = calls.first_to_sync or (step, refusal)
     if family.state or family.objects:
         calls.with_state.setdefault((id(family), id(leaf.receiver)), (leaf, []))[1].append(step)
 
@@ -70,8 +70,10 @@ def note_read(trace: Trace, owner: Variable, name: str) -> None:
 def check_graph(trace: Trace) -> None:
     """Called once the graph is complete."""
     calls = trace.part(_Calls)
-    if calls.with_collective and regions.has_collectives(trace):
-        trace.refuse(calls.with_collective, next(iter(calls.with_collective.values())))
+    if calls.first_to_sync is not None:  # whatever follows a later one follows this one too
+        step, refusal = calls.first_to_sync
+        if regions.may_communicate_after(trace, step.position):
+            trace.refuse([step], refusal)
     seen = trace.output.side_effects.id_to_variable
     for leaf, steps in calls.with_state.values():
         if leaf.family.objects and any(id(item) in seen for item in _containers_of(leaf)):

@@ -18,7 +18,7 @@ from compile_safe_log._dynamo.internals.protocols import Fake, Tracer, Translato
 from compile_safe_log._dynamo.internals.translators import frames_of, operator_of
 from compile_safe_log._dynamo.internals.variables import constant, fake_of
 from compile_safe_log._dynamo.tracing import tensor_copies
-from compile_safe_log._dynamo.tracing.purity import is_dtensor
+from compile_safe_log._dynamo.tracing.purity import is_dtensor, is_pure, nodes_after
 from compile_safe_log._dynamo.tracing.trace import Stage, Trace
 from compile_safe_log._plan.nodes import Input, Operation, Step, inputs_of, needed_steps
 from compile_safe_log._policy import refusals
@@ -83,7 +83,7 @@ def may_reuse_last_region(trace: Trace) -> bool:
 
 def has_collectives(trace: Trace) -> bool:
     """Whether ranks could wait for each other in the graph so far. Their graphs must then agree."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not _has_process_group():
         return False
     found = trace.part(_Collectives)
     modules = [m for m in trace.output.nn_modules.values() if isinstance(m, GraphModule)]
@@ -96,6 +96,24 @@ def has_collectives(trace: Trace) -> bool:
             is_distributed = is_dtensor(node.meta.get("example_value"))
             found.are_present = is_distributed or "c10d" in name or "distributed" in name
     return found.are_present
+
+
+def may_communicate_after(trace: Trace, position: GraphNode | None) -> bool:
+    """Whether a later node of the main graph could be a collective, or hide one."""
+    if not _has_process_group():
+        return False
+    for node in nodes_after(trace.output.graph, position):
+        is_op = isinstance(node.target, (names.OpOverload, names.OpPacket))
+        if is_op and not str(node.target).startswith(("aten.", "prims.")):
+            return True
+        fakes = (item.meta.get("example_value") for item in node.all_input_nodes)
+        if (not is_pure(node) or any(map(is_dtensor, fakes))) and has_collectives(trace):
+            return True
+    return False
+
+
+def _has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def hoist_finished(trace: Trace, tx: Translator, first_step: int) -> None:
