@@ -25,6 +25,7 @@ import torch
 from compiled import overheads, tables, targets, worker
 from compiled.contenders import CONTENDERS
 from compiled.race import ContenderFailed, Race
+from compiled.worker import positive
 from compiled.workloads import WORKLOADS
 
 
@@ -67,12 +68,6 @@ def select(patterns: str, names) -> list[str]:
             raise argparse.ArgumentTypeError(f"{pattern!r} matches none of: {', '.join(names)}")
         chosen.update(names if pattern == "all" else matches)
     return [name for name in names if name in chosen]
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:

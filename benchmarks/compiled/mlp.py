@@ -12,22 +12,32 @@ class Line(NamedTuple):
     statement: str
     """The log line, with VALUE where the tensor goes."""
     value: str | None = "x.mean()"
+    is_enabled: bool = True
+    """False if it is known to be silent without looking at a tensor."""
 
 
+SIZES = ("small", 64, 8), ("large", 512, 256)
+"""Each with its width and its batch."""
 LINES = {
     "constant": Line('log.info("block done")', None),
-    "disabled": Line('log.debug("mean %.4f", VALUE)'),
+    "disabled": Line('log.debug("mean %.4f", VALUE)', is_enabled=False),
     "tensor": Line('log.info("mean %.4f", VALUE)'),
     "item": Line('log.info(f"mean {VALUE.item():.4f}")'),
+    "guard": Line('if not VALUE: log.warning("bad values")', "torch.isfinite(x).all()"),
+    "interval": Line(
+        'if clock.step % 100 == 0: log.info(f"mean {VALUE.item():.4f}")', is_enabled=False
+    ),
 }
 
 _SOURCE = """\
 import logging
+import types
 
 import torch
 from torch import nn
 
 log = logging.getLogger("mlp")
+clock = types.SimpleNamespace(step=1)
 {definitions}
 
 class Block(nn.Module):
@@ -53,6 +63,7 @@ class MLP(nn.Module):
 
 
 def step(model, x):
+    clock.step = clock.step % 99 + 1  # an interval of 100 stays silent
     {step}
 """
 
@@ -79,10 +90,10 @@ _register_effectful_op(torch.ops.benchmark.log_line.default, _EffectType.ORDERED
 
 
 def with_a_line_per_block(line: Line, form: str) -> str:
-    later = line.statement.replace("VALUE", "value")
+    now, later = (line.statement.replace("VALUE", str(text)) for text in (line.value, "value"))
     parts = {
         DELETED: {},
-        UNCHANGED: {"block_end": f"{line.statement.replace('VALUE', str(line.value))}; return x"},
+        UNCHANGED: {"block_end": f"{now}\n        return x"},
         CUSTOM_OP: {
             "definitions": _OP.format(
                 parameters="value: torch.Tensor" if line.value else "", statement=later
@@ -94,7 +105,7 @@ def with_a_line_per_block(line: Line, form: str) -> str:
             "model_start": "values = []",
             "block_call": "x, value = block(x); values.append(value)",
             "model_end": "return x, values",
-            "step": f"x, values = model(x)\n    for value in values: {later}\n    return x",
+            "step": f"x, values = model(x)\n    for value in values:\n        {later}\n    return x",
         },
     }[form]
     return _SOURCE.format(**_SILENT | parts)
@@ -122,8 +133,8 @@ def with_many_calls(calls: int, form: str) -> str:
     return _SOURCE.format(**_SILENT | parts)
 
 
-def load(source: str, folder: Path):
-    path = folder / "generated_mlp.py"
+def load(source: str, folder: Path, name: str = "generated_mlp"):
+    path = folder / f"{name}.py"
     path.write_text(source, encoding="utf-8")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -21,7 +21,7 @@ def render(results: dict) -> str:
     for name, workload in results["workloads"].items():
         entries = workload["contenders"]
         rows = [[contender, *_cells(entries, contender)] for contender in entries]
-        blocks += [f"## {name}", workload["description"], _table(_COLUMNS, rows)]
+        blocks += [f"## {name}", workload["description"], table(_COLUMNS, rows)]
     for name, why in results["skipped"].items():
         blocks += [f"## {name}", f"Not run: {why}"]
     rows = [
@@ -29,7 +29,7 @@ def render(results: dict) -> str:
         for t in sorted(results["targets"], key=lambda t: t["target"])
     ]
     if rows:
-        blocks += ["## Targets", _table(["ratio", "on", "at most", "measured", ""], rows)]
+        blocks += ["## Targets", table(["ratio", "on", "at most", "measured", ""], rows)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -62,7 +62,7 @@ def _ratio(found: dict | None) -> str:
     return f"{found['median']:.2f} ({spread})"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     cells = [[cell.replace("|", "\\|") for cell in row] for row in [header, *rows]]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -1,5 +1,6 @@
 """One contender on one workload, in a process of its own that answers the coordinator's calls."""
 
+import argparse
 import contextlib
 import dataclasses
 import functools
@@ -30,6 +31,12 @@ class Setup:
     threads: int
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
 @functools.cache
 def warm_up(device: str, backend: str) -> None:
     """Pay what a process pays once for its first compilation, which no contender is to blame for.
@@ -44,7 +51,7 @@ def warm_up(device: str, backend: str) -> None:
     torch.compiler.reset()
 
 
-class _Sink(logging.Handler):
+class Sink(logging.Handler):
     """Formats each message, as any handler must, but does no I/O, which would hide the rest."""
 
     def __init__(self) -> None:
@@ -67,7 +74,7 @@ class Trial:
         torch.manual_seed(0)
         with torch.device(setup.device):
             model, step = WORKLOADS[workload].build(way.source, folder)
-        self._sink = sink = _Sink()
+        self._sink = sink = Sink()
         for name, level in (("mlp", "INFO"), ("transformers", "WARNING"), ("diffusers", "WARNING")):
             logger = logging.getLogger(name)
             logger.handlers, logger.propagate = [sink], False

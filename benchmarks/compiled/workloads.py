@@ -69,14 +69,14 @@ _MODELS = {
 
 
 def _workloads():
-    for size, width, batch in (("small", 64, 8), ("large", 512, 256)):
+    for size, width, batch in mlp.SIZES:
         for kind, line in mlp.LINES.items():
             write = functools.partial(mlp.with_a_line_per_block, line)
             statement = line.statement.replace("VALUE", str(line.value))
             workload = Workload(
                 f"12 blocks of width {width}, batch {batch}; in each, {statement}",
                 functools.partial(_build_mlp, write, width, batch),
-                is_enabled=kind != "disabled",
+                is_enabled=line.is_enabled,
             )
             yield f"mlp-{kind}-{size}", workload
     for builder, modules in _MODELS.items():

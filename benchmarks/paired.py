@@ -1,0 +1,112 @@
+"""Time the package against its limit on the 12-block MLP, finely enough to tell 1%.
+
+The contenders share one process, their weights and their input, and take many short turns in random
+order. The clock is the thread's CPU time, so that other work on the machine counts for little.
+
+python benchmarks/paired.py
+python benchmarks/paired.py guard interval
+"""
+
+import argparse
+import functools
+import gc
+import logging
+import math
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from compiled import mlp, tables, targets, worker
+from compiled.contenders import BY_HAND, DELETED, UNCHANGED
+
+import compile_safe_log
+
+_TURN_SECONDS = 0.002
+_COLUMNS = ["line", "limit", "limit (µs)", "defer / limit", "drop / deleted", "deleted / itself"]
+# The second `deleted` is the control: its ratio to the first is the noise.
+_FORMS = {
+    "deleted": DELETED,
+    "control": DELETED,
+    "by-hand": BY_HAND,
+    "defer": UNCHANGED,
+    "drop": UNCHANGED,
+}
+
+
+def compile_all(kind: str, size: str, backend: str, folder: Path) -> dict[str, Callable]:
+    width, batch = next(rest for name, *rest in mlp.SIZES if name == size)
+    line, x, weights, steps = mlp.LINES[kind], torch.randn(batch, width), None, {}
+    for name, form in _FORMS.items():
+        if form == BY_HAND and not line.is_enabled:
+            continue
+        source = mlp.with_a_line_per_block(line, form)
+        module = mlp.load(source, folder, f"mlp_{kind}_{name.replace('-', '_')}")
+        module.log = logging.getLogger(f"mlp.{name}")
+        model = module.MLP(width).requires_grad_(False)
+        weights = weights or model.state_dict()
+        model.load_state_dict(weights, assign=True)
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        steps[name] = functools.partial(module.step, compiled, x)
+        for _ in range(3):
+            steps[name]()
+    return steps
+
+
+def take_turns(steps: dict[str, Callable], rounds: int) -> dict[str, list[float]]:
+    def turn(step: Callable, count: int) -> float:
+        step()  # another contender has just had the CPU's caches
+        started = time.thread_time()
+        for _ in range(count):
+            step()
+        return (time.thread_time() - started) / count
+
+    gc.collect()
+    gc.freeze()
+    count = math.ceil(_TURN_SECONDS / turn(steps["deleted"], 5))
+    seconds, order = {name: [] for name in steps}, random.Random(0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(rounds):
+            for name in order.sample(list(steps), len(steps)):
+                seconds[name].append(turn(steps[name], count))
+    return seconds
+
+
+def row(kind: str, seconds: dict[str, list[float]]) -> list[str]:
+    limit = "by-hand" if "by-hand" in seconds else "deleted"
+    pairs = ("defer", limit), ("drop", "deleted"), ("control", "deleted")
+    ratios = (targets.ratio(seconds[name], seconds[baseline]) for name, baseline in pairs)
+    cells = (f"{r['median']:.3f} ({r['low']:.2f}-{r['high']:.2f})" for r in ratios)
+    return [kind, limit, f"{1e6 * statistics.median(seconds[limit]):.0f}", *cells]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("lines", nargs="*", help=f"default: {', '.join(mlp.LINES)}")
+    parser.add_argument("--size", choices=[name for name, *_ in mlp.SIZES], default="small")
+    parser.add_argument("--rounds", type=worker.positive, default=400, metavar="N")
+    parser.add_argument("--backend", default="inductor")
+    args = parser.parse_args()
+    if unknown := [name for name in args.lines if name not in mlp.LINES]:
+        parser.error(f"{unknown[0]!r} is none of: {', '.join(mlp.LINES)}")
+
+    torch.set_num_threads(1)
+    log = logging.getLogger("mlp")
+    log.handlers, log.propagate = [worker.Sink()], False
+    log.setLevel(logging.INFO)
+    compile_safe_log.install("defer,logger:mlp.drop=drop")
+    rows = []
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
+        for kind in args.lines or mlp.LINES:
+            steps = compile_all(kind, args.size, args.backend, Path(folder))
+            rows.append(row(kind, take_turns(steps, args.rounds)))
+    print(tables.table(_COLUMNS, rows))
+
+
+if __name__ == "__main__":
+    main()
