@@ -45,7 +45,7 @@ def compile_all(kind: str, size: str, backend: str, folder: Path) -> dict[str, C
             continue
         source = mlp.with_a_line_per_block(line, form)
         module = mlp.load(source, folder, f"mlp_{kind}_{name.replace('-', '_')}")
-        module.log = logging.getLogger(f"mlp.{name}")
+        module.log = logging.getLogger("mlp.drop" if name == "drop" else "mlp")
         model = module.MLP(width).requires_grad_(False)
         weights = weights or model.state_dict()
         model.load_state_dict(weights, assign=True)

@@ -105,7 +105,8 @@ def with_a_line_per_block(line: Line, form: str) -> str:
             "model_start": "values = []",
             "block_call": "x, value = block(x); values.append(value)",
             "model_end": "return x, values",
-            "step": f"x, values = model(x)\n    for value in values:\n        {later}\n    return x",
+            "step": "x, values = model(x)\n    for value in values:\n"
+            f"        {later}\n    return x",
         },
     }[form]
     return _SOURCE.format(**_SILENT | parts)

@@ -69,6 +69,8 @@ class Trial:
         """Compile, and run the steps whose records and results are held against eager's."""
         way = CONTENDERS[contender]
         self._is_cuda = setup.device == "cuda"
+        # One thread's CPU time leaves out the waits for a machine that has other work.
+        self._clock = time.perf_counter if self._is_cuda or setup.threads > 1 else time.thread_time
         warm_up(setup.device, setup.backend)
         torch.set_num_threads(setup.threads)
         torch.manual_seed(0)
@@ -115,11 +117,11 @@ class Trial:
         if steps > 1:  # another process has just had the CPU's caches, which a short step feels
             step()
         self._synchronise()
-        started = time.perf_counter()
+        started = self._clock()
         for _ in range(steps):
             step()
         self._synchronise()
-        return (time.perf_counter() - started) / steps
+        return (self._clock() - started) / steps
 
     def peak_bytes(self) -> int:
         """On a CPU, the most that a step's own tensors hold at once. On CUDA, all it reserves."""

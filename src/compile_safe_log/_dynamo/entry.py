@@ -5,9 +5,26 @@ Code that PyTorch has saved to disk imports these by name, so the names must sta
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
+from compile_safe_log._dynamo.devices import replay as on_device
+from compile_safe_log._dynamo.internals import names
 from compile_safe_log._plan import runner
 
 replay = torch.compiler.disable(runner.run)  # type: ignore[no-untyped-call]
-raise_first = torch.compiler.disable(runner.finish)  # type: ignore[no-untyped-call]
+_finish = torch.compiler.disable(runner.finish)  # type: ignore[no-untyped-call]
+
+
+def raise_first(later: list[Any]) -> None:
+    if later:  # seldom, and switching Dynamo off would cost a small model 1% of its step
+        _finish(later)
+
+
+names.skip_code(raise_first.__code__)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def replay_on_device(*arguments: Any) -> None:
+    on_device.run(*arguments)

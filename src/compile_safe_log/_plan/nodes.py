@@ -111,6 +111,8 @@ class Input(Slot):
     origin: Any = None
     real: Any = UNKNOWN
     is_live: bool = False  # not a copy, so a tensor in it shows what the graph did later
+    is_on_device: bool = False  # a copy that the graph has made on a GPU
+    is_borrowed: bool = False  # a CPU tensor that the plan copies, because the graph is on a GPU
 
 
 @dataclass(eq=False, kw_only=True)
@@ -152,6 +154,11 @@ class Step(Slot):
         self.has_tensor = any(slot.has_tensor for slot in slots)
         self.is_inert = all(slot.is_inert for slot in slots)
         self.live_inputs = [slot for slot in slots if isinstance(slot, Input) and slot.is_live]
+
+    @property
+    def label(self) -> str:
+        scope, line = self.path[-1]
+        return f"{scope.filename}:{line}: {self.preview}"
 
     def reads(self) -> Iterator[Slot]:
         surroundings = (node for node in (self.handling, self.context) if node is not None)

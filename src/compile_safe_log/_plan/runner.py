@@ -60,6 +60,13 @@ def finish(later: list[BaseException | Rewind]) -> None:
         raise later.pop()  # type: ignore[misc]
 
 
+@_state.cached
+def without_steps(plan: str, indexes: tuple[int, ...]) -> str:
+    scopes, steps, *rest = json.loads(plan)
+    left_out = set(indexes)
+    return json.dumps([scopes, [s for n, s in enumerate(steps) if n not in left_out], *rest])
+
+
 def _load(plan: str) -> _Program:
     scope_fields, steps, spare_slots, *rest = json.loads(plan)
     scopes = [Scope(*fields) for fields in scope_fields]

@@ -82,6 +82,13 @@ def inside(place: str) -> Refusal:
     )
 
 
+def side_stream() -> Refusal:
+    return Refusal(
+        "it is given a tensor on a side stream, which may not have been written when it is read",
+        "Log after the streams have been joined.",
+    )
+
+
 def past_generator() -> Refusal:
     return Refusal(
         "it looks up the stack from a generator, whose callers Dynamo does not keep",

@@ -7,7 +7,7 @@ import importlib.metadata
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import compile_safe_log
@@ -29,16 +29,25 @@ def register(subparsers: Any) -> None:
         description="Show versions, the state of each patch and the settings in force, and compile "
         "a function that logs. Exits with status 1 if anything fails.",
     )
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        type=str.lower,
+        help="also check transfers, streams and CUDA graphs; with cpu, the CPU stands in for a GPU",
+    )
     parser.set_defaults(handler=_doctor)
 
 
-def _doctor(_: argparse.Namespace) -> int:
+def _doctor(args: argparse.Namespace) -> int:
     sections: dict[str, list[Callable[[], _Rows]]] = {
         "Versions": [_versions],
         "Settings": [_mode_settings, lambda: iter(ranks.describe()), _torch_settings],
         "Seams": [_seams],
         "Self-test": [_self_test],
     }
+    if args.device:
+        title = "On the GPU" if args.device == "cuda" else "With the CPU standing in for a GPU"
+        sections[title] = [lambda: _device_test(args.device)]
     states: set[str] = set()
     for title, sources in sections.items():
         rows = [row for source in sources for row in _survive(source)]
@@ -113,8 +122,23 @@ def _seams() -> _Rows:
 def _self_test() -> _Rows:
     from compile_safe_log._cli.self_test import CHECKS
 
-    for name, check in CHECKS.items():
+    return _run_checks(CHECKS)
+
+
+def _device_test(device: str) -> _Rows:
+    import torch
+
+    from compile_safe_log._cli.device_test import CHECKS
+
+    if device == "cuda" and not torch.cuda.is_available():
+        return iter([("cuda", _FAILED, "PyTorch sees no GPU. Use --device cpu.")])
+    return _run_checks(CHECKS, device)
+
+
+def _run_checks(checks: Mapping[str, Callable[..., str | None]], *arguments: str) -> _Rows:
+    for name, check in checks.items():
         try:
-            yield name, "ok", check()
+            seen = check(*arguments)
+            yield (name, "ok", seen) if seen else (name, "not run", "needs --device cuda")
         except Exception as error:
             yield name, _FAILED, f"{type(error).__name__}: {_first_line(error)}"

@@ -166,7 +166,7 @@ class Capture:
         if is_array and trace.region is not None:
             return Refused(refusals.inside("given a NumPy array in a subgraph"))
         if is_array:
-            return tensor_copies.as_output(trace, variable.call_method(tx, "copy", [], {}))
+            return tensor_copies.copy_array(trace, tx, variable)
         if obstacle:
             trace.spare_nodes.append(variable.as_proxy().node)
             real = self._real_object(variable)
@@ -185,7 +185,7 @@ class Capture:
         is_number = is_a(variable, names.NumberAsTensor) and field(variable, "need_unwrap")
         if is_number and not is_a(copy.variable, names.NumberAsTensor):
             return method_call(copy, "item")
-        if self.purpose is not Purpose.READ and fake.device.type != "cpu":
+        if self.purpose is not Purpose.READ and (copy.is_on_device or not fake.is_cpu):
             # CUDA graphs overwrite their outputs on the next step, and a handler may keep them.
             return method_call(copy, "clone")
         return copy

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx import Node as GraphNode
 
 from compile_safe_log._dynamo.internals import names
-from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.tracing import placement, purity
 from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.purity import Effect
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -126,7 +126,10 @@ def _writes(trace: Trace, node: GraphNode, storages: set[int]) -> bool:
 
 
 def _is_counter(placeholder: GraphNode) -> bool:
-    """A whole number in a module's buffer. An argument may be data, which goes either way."""
-    argument = placeholder.meta["grapharg"]
-    is_whole = placeholder.meta["example_value"].dtype in (torch.int32, torch.int64)
-    return is_whole and "_buffers" in repr(argument.source)
+    """A whole number in a module's buffer. An argument may be data, which goes either way.
+
+    On a GPU each guard would wait for the device, which is an error while a stream is captured.
+    """
+    argument, fake = placeholder.meta["grapharg"], placeholder.meta["example_value"]
+    is_whole = fake.dtype in (torch.int32, torch.int64)
+    return is_whole and "_buffers" in repr(argument.source) and not placement.is_on_gpu(fake)

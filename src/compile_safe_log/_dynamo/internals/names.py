@@ -32,6 +32,7 @@ ERROR_ON_BREAK = _core.since(2, 9).member(TranslatorBase, "error_on_graph_break"
 PACKAGE = _core.since(2, 9).member(OutputGraph, "package")
 GENERIC_CONTEXTS = _core.since(2, 9).member(TranslatorBase, "active_generic_context_managers")
 unpack_iterable = _core.since(2, 13)(".utils:unpack_iterable")
+skip_code = _core(".eval_frame:skip_code")
 input_codes = Finder("reset")(".convert_frame:input_codes", "seen")
 
 DynamoError = _core(".exc:TorchDynamoException")
@@ -123,6 +124,8 @@ FunctionModes = _core(".variables.torch_function:TorchFunctionModeStackVariable"
 WithExit = _core(".variables:WithExitFunctionVariable", "ctx")
 GenericContext = _core(".variables.ctx_manager:GenericContextWrappingVariable", "cm_obj")
 CatchWarnings = _core(".variables:CatchWarningsCtxManagerVariable")
+StreamContext = _core(".variables:StreamContextVariable")
+Stream = _core(".variables:StreamVariable")
 _core.until(2, 9).member(VariableTracker, "force_unpack_var_sequence")
 
 # Tensors and graphs.
@@ -213,6 +216,12 @@ PRUNE_AUTOGRAD = _backward.place(
 FunctionApply = Finder("function_outputs").since(2, 13)(
     "torch._functorch.autograd_function:AutogradFunctionApply"
 )
+
+_transfers = Finder("transfers")
+print_options = _transfers("torch._tensor_str:PRINT_OPTS", "threshold edgeitems")
+elements_as_text = _transfers("torch._tensor_str:_tensor_str")
+counters = Finder("doctor")(".utils:counters")
+FakeTensorMode = Finder("doctor")("torch._subclasses:FakeTensorMode")
 
 _counter = Finder("counter")
 _convert_frame = _counter(".convert_frame")

@@ -10,11 +10,13 @@ from compile_safe_log._dynamo.conditions import outcomes, state
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.log_calls import hazards, writers
 from compile_safe_log._dynamo.messages import late_text
+from compile_safe_log._dynamo.tracing import tensor_copies
 from compile_safe_log._dynamo.tracing.call_stack import place_of
 from compile_safe_log._dynamo.tracing.guards import guard
 from compile_safe_log._dynamo.tracing.trace import Stage, Trace
 from compile_safe_log._plan.nodes import (
     Literal,
+    Slot,
     Step,
     helper_call,
     inputs_of,
@@ -22,6 +24,7 @@ from compile_safe_log._plan.nodes import (
     upstream,
 )
 from compile_safe_log._policy import refusals
+from compile_safe_log._policy.refusals import Refusal
 
 
 def finish(trace: Trace, tx: Translator) -> list[Step]:
@@ -35,8 +38,11 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
     outcomes.guard_all(trace)
     steps = needed_steps(trace.steps) if trace.memory.stage is Stage.WHOLE else []
     if steps:
-        _refuse_strays(trace, steps)
+        strays = {slot for slot in (*steps, *inputs_of(steps)) if slot.region is not None}
+        _refuse_readers(trace, steps, strays, refusals.inside("given a value from a subgraph"))
+        _refuse_readers(trace, steps, tensor_copies.on_side_streams(trace), refusals.side_stream())
         writers.check_graph(trace)
+        tensor_copies.borrow_host_inputs(trace)
         late_writes.check(trace, steps)
         steps = trace.part(Writes).bracket(trace, tx, steps)
     if trace.is_saved and trace.has_logged:
@@ -44,12 +50,10 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
     for item in inputs_of(steps):
         guard(trace, item.origin, "TYPE_MATCH")
         trace.has_own_nodes |= item.has_tensor
-    calls = (step for step in steps if step.is_call)
-    trace.pending_calls = [f"{s.path[-1][0].filename}:{s.path[-1][1]}: {s.preview}" for s in calls]
+    trace.pending_calls = [step.label for step in steps if step.is_call]
     return steps
 
 
-def _refuse_strays(trace: Trace, steps: Sequence[Step]) -> None:
-    if strays := {slot for slot in (*steps, *inputs_of(steps)) if slot.region is not None}:
-        readers = [step for step in steps if step.must_run and upstream([step]) & strays]
-        trace.refuse(readers, refusals.inside("given a value from a subgraph"))
+def _refuse_readers(trace: Trace, steps: Sequence[Step], slots: set[Slot], why: Refusal) -> None:
+    if slots and (readers := [s for s in steps if s.must_run and upstream([s]) & slots]):
+        trace.refuse(readers, why)

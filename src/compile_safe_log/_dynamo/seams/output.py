@@ -11,7 +11,9 @@ from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Codegen, Output, Translator, Variable
 from compile_safe_log._dynamo.log_calls import plans
+from compile_safe_log._dynamo.tracing import placement
 from compile_safe_log._dynamo.tracing.trace import Stage, Trace, trace_of
+from compile_safe_log._plan.device_notes import write_notes
 from compile_safe_log._plan.nodes import Input, Rewind, Step, inputs_of
 from compile_safe_log._plan.text import write_plan
 
@@ -70,9 +72,11 @@ def _replay_call(trace: Trace, steps: Sequence[Step]) -> tuple[Variable, list[Va
         empty_list = names.create_instruction("BUILD_LIST", arg=0)
         codegen.extend_output([empty_list, names.create_dup_top(), codegen.create_store(name)])
 
-    function = _Bytecode(lambda codegen: codegen.load_import_from(entry.__name__, "replay"))
+    notes = [variables.constant(write_notes(steps, inputs))] if placement.gpu_of(trace) else []
+    replay = "replay_on_device" if notes else "replay"
+    function = _Bytecode(lambda codegen: codegen.load_import_from(entry.__name__, replay))
     plan = variables.constant(write_plan(steps, inputs))
-    return function, [plan, _Bytecode(load_inputs), _Bytecode(load_later)]
+    return function, [plan, _Bytecode(load_inputs), _Bytecode(load_later), *notes]
 
 
 def _load(codegen: Codegen, item: Input) -> None:

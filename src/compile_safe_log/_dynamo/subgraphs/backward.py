@@ -13,10 +13,11 @@ from compile_safe_log import _state
 from compile_safe_log._dynamo import entry
 from compile_safe_log._dynamo.internals import names, releases, variables
 from compile_safe_log._dynamo.internals.protocols import Translator
-from compile_safe_log._dynamo.tracing import tensor_copies
+from compile_safe_log._dynamo.tracing import placement, tensor_copies
 from compile_safe_log._dynamo.tracing.guards import guard
 from compile_safe_log._dynamo.tracing.log_only import IS_LOG_CALL
 from compile_safe_log._dynamo.tracing.trace import Stage, Trace
+from compile_safe_log._plan.device_notes import write_notes
 from compile_safe_log._plan.nodes import SCALARS, Input, Step, inputs_of, upstream
 from compile_safe_log._plan.text import write_plan
 from compile_safe_log._policy import refusals
@@ -45,7 +46,8 @@ def run_in_graph(trace: Trace, tx: Translator, call: Step) -> None:
     key = next(_keys)
     tensors: list[Proxy] = []
     values = [_hand_over(trace, tx, item, tensors) for item in inputs]
-    _state.backward_calls[key] = write_plan(steps, inputs), values
+    notes = write_notes(steps, inputs) if placement.gpu_of(trace) else ""
+    _state.backward_calls[key] = write_plan(steps, inputs), values, notes
     proxy = tx.output.create_proxy("call_function", _operator(), (tensors, key), {})
     proxy.node.meta.update({"example_value": None, IS_LOG_CALL: True})
     trace.has_own_nodes = True
@@ -77,7 +79,8 @@ def _hand_over(trace: Trace, tx: Translator, item: Input, tensors: list[Proxy]) 
         variable = variables.variable_for(tx, item.real, item.origin).realize()
     if variable is not None and variables.is_a(variable, names.SymNumber):
         dtype = tensor_copies.DTYPES[variable.python_type()]
-        number = tensor_copies.number_as_tensor(trace, tx, variable.as_proxy(), dtype)
+        # No CUDA graph holds the op in any case, and on the CPU the number costs no wait.
+        number = tensor_copies.number_as_tensor(trace, tx, variable.as_proxy(), dtype, "cpu")
         tensors.append(number.variable.as_proxy())
         return _NUMBER
     if item.variable is not None:
@@ -94,7 +97,7 @@ def _replay(tensors: list[torch.Tensor], key: int) -> None:
         )
         _state.report_once(message, message)
         return
-    plan, values = _state.backward_calls[key]
+    plan, values, notes = _state.backward_calls[key]
     # Inductor reuses the memory of an op's inputs, and a handler may keep the record.
     copies = (tensor.clone() for tensor in tensors)
 
@@ -103,7 +106,10 @@ def _replay(tensors: list[torch.Tensor], key: int) -> None:
             return next(copies).item()
         return next(copies) if value is _TENSOR else value
 
-    entry.replay(plan, [*map(given, values)])
+    if notes:
+        entry.replay_on_device(plan, [*map(given, values)], None, notes)
+    else:
+        entry.replay(plan, [*map(given, values)])
 
 
 @functools.cache  # an op cannot be unregistered

@@ -133,6 +133,7 @@ _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
 # Their schemas do not show that they update running statistics.
 _HIDDEN_WRITES = ("batch_norm", "instance_norm")
 _SET_GRAD_MODE = names.set_grad_enabled
+OWN_COPY = "compile_safe_log_copy"  # marks our copy of a NumPy array, which has no schema
 
 
 def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}) -> Effect:
@@ -164,6 +165,8 @@ def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] =
 
 def effect_of_node(node: Node) -> Effect:
     if node.op in ("placeholder", "get_attr", "output"):
+        return Effect.HARMLESS
+    if node.meta.get(OWN_COPY):
         return Effect.HARMLESS
     if node.op == "call_module":
         return Effect.UNKNOWN

@@ -12,10 +12,10 @@ from torch.fx import Proxy
 
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Fake, Translator, Variable
-from compile_safe_log._dynamo.internals.variables import constant, fake_of, field
-from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.internals.variables import constant, fake_of, field, is_a
+from compile_safe_log._dynamo.tracing import placement, purity
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Input, Node, method_call
+from compile_safe_log._plan.nodes import Input, Node, Slot, method_call
 from compile_safe_log._policy.evidence import UNKNOWN
 
 _LARGEST_EXAMPLE = 4096
@@ -27,13 +27,15 @@ class _Copies:
         self.current: dict[GraphNode, Input] = {}  # by the node copied
         self.checked_at: GraphNode | None = None
         self.clones: list[GraphNode] = []
+        self.originals: dict[Input, Variable] = {}
+        self.on_side_streams: set[Slot] = set()
 
 
 def copy_tensor(trace: Trace, tx: Translator, variable: Variable) -> Input:
     """One copy serves every call that logs a tensor, until something may have changed it."""
     copies = trace.part(_Copies)
     node, fake = variable.as_proxy().node, fake_of(variable)
-    options = {}
+    original, options = variable, {}
     if trace.region is not None:  # both branches of a `cond` must agree on strides
         options["memory_format"] = constant(torch.contiguous_format)
     else:
@@ -48,9 +50,30 @@ def copy_tensor(trace: Trace, tx: Translator, variable: Variable) -> Input:
     variable = variable.call_method(tx, "clone", [], options)
     copy = as_output(trace, variable, _example(fake))
     if trace.region is None:
-        copies.current[node] = copy
+        copies.current[node], copies.originals[copy] = copy, original
         copies.clones.append(variable.as_proxy().node)
     return copy
+
+
+def copy_array(trace: Trace, tx: Translator, variable: Variable) -> Input:
+    copy = as_output(trace, variable.call_method(tx, "copy", [], {}))
+    copy.variable.as_proxy().node.meta[purity.OWN_COPY] = True
+    trace.part(_Copies).originals[copy] = variable
+    return copy
+
+
+def on_side_streams(trace: Trace) -> set[Slot]:
+    return trace.part(_Copies).on_side_streams
+
+
+def borrow_host_inputs(trace: Trace) -> None:
+    """One CPU node costs a GPU's graph its CUDA graph, so the plan copies the CPU inputs."""
+    for copy, original in trace.part(_Copies).originals.items() if placement.gpu_of(trace) else ():
+        fake, node = fake_of(original), original.as_proxy().node
+        is_input = node.op == "placeholder" and original.source is not None
+        if is_input and not copy.is_on_device and not is_a(original, names.NumberAsTensor):
+            if not purity.is_written_since(trace.output, None, [fake]):
+                copy.variable, copy.is_borrowed = original, True
 
 
 def remove_spare_nodes(trace: Trace) -> None:
@@ -107,9 +130,11 @@ def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
     return method_call(tensor, "item")
 
 
-def number_as_tensor(trace: Trace, tx: Translator, proxy: Proxy, dtype: torch.dtype) -> Input:
+def number_as_tensor(
+    trace: Trace, tx: Translator, proxy: Proxy, dtype: torch.dtype, device: str | None = None
+) -> Input:
     """Only tensors can leave a subgraph."""
-    options = {"dtype": dtype, "device": "cpu"}
+    options = {"dtype": dtype, "device": device or placement.gpu_of(trace) or "cpu"}
     full = tx.output.create_proxy("call_function", torch.full, ((), proxy), options)
     return as_output(trace, names.wrap_fx_proxy(tx, full))
 
@@ -123,9 +148,13 @@ def element_of(tx: Translator, outputs: GraphNode, index: int, example: Fake) ->
 
 def as_output(trace: Trace, variable: Variable, example: Any = UNKNOWN) -> Input:
     trace.spare_nodes.append(variable.as_proxy().node)
-    return Input(
+    copy = Input(
         preview="<tensor>", example=example, region=trace.region, has_tensor=True, variable=variable
     )
+    copy.is_on_device = placement.is_on_gpu(fake_of(variable))
+    if copy.is_on_device and placement.may_be_on_side_stream(trace):
+        trace.part(_Copies).on_side_streams.add(copy)
+    return copy
 
 
 def why_not_copied(tensor: Any, kind: type | None) -> str:

@@ -1,0 +1,69 @@
+"""Bring many tensors to the host in one transfer, each whole or as much as printing it shows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from compile_safe_log._dynamo.internals import names
+
+_INDENT = len("tensor(")
+_DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+    | {torch.complex64, torch.complex128}
+)
+
+
+def can_transfer(value: object) -> bool:
+    if type(value) is not torch.Tensor or names.is_transformed_tensor(value):
+        return False
+    is_dense = value.layout is torch.strided and not value.is_nested
+    return is_dense and value.dtype in _DTYPES and not value.requires_grad and value.numel() > 0
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies of tensors that are on one device."""
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    # The widest go first, so that the bytes of each dtype start at a multiple of its size.
+    for index in sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize):
+        by_dtype.setdefault(tensors[index].dtype, []).append(index)
+    runs = [
+        torch.cat([tensors[index].reshape(-1) for index in indexes]).view(torch.uint8)
+        for indexes in by_dtype.values()
+    ]
+    arrived = (torch.cat(runs) if runs[1:] else runs[0]).cpu().split_with_sizes([*map(len, runs)])
+    copies = list(tensors)
+    for run, (dtype, indexes) in zip(arrived, by_dtype.items(), strict=True):
+        parts = run.view(dtype).split_with_sizes([tensors[index].numel() for index in indexes])
+        for index, part in zip(indexes, parts, strict=True):
+            copies[index] = part.view(tensors[index].shape)
+    return copies
+
+
+def print_limits() -> tuple[float, int]:
+    """The most elements that are printed whole, and how many are shown at each edge of more."""
+    return names.print_options.threshold, names.print_options.edgeitems
+
+
+def shown_part(tensor: torch.Tensor) -> torch.Tensor:
+    """The edges that printing shows, with one element between them to stand for the dots."""
+    most, edge = print_limits()
+    for dim, length in enumerate(tensor.shape if tensor.numel() > most else ()):
+        if length > 2 * edge + 1:
+            ends = tensor.narrow(dim, 0, edge + 1), tensor.narrow(dim, length - edge, edge)
+            tensor = torch.cat(ends, dim)
+    return tensor
+
+
+def text_of(tensor: torch.Tensor, shown: torch.Tensor) -> str:
+    """`repr(tensor)`. PyTorch adds the device and the dtype, and reads no element to do so."""
+    most, edge = print_limits()
+    if shown.shape != tensor.shape:  # widen the dots until PyTorch leaves them out again
+        dim = next(dim for dim in range(shown.ndim) if shown.size(dim) != tensor.size(dim))
+        more = int(most) * shown.size(dim) // shown.numel()
+        indexes = [*range(edge), *[edge] * more, *range(edge, 2 * edge + 1)]
+        shown = shown.index_select(dim, torch.tensor(indexes, device="cpu"))
+    describe: Callable[..., str] = tensor.__repr__
+    return describe(tensor_contents=names.elements_as_text(shown, _INDENT))
