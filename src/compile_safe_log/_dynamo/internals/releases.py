@@ -25,3 +25,9 @@ LAMBDA_GUARDS_TAKE_STACK = "arg2" in str(
 CAN_WIDEN_FUNCTIONS = "saved_for_backward_idx" in getattr(
     getattr(names.FunctionApply.__call__, "__code__", None), "co_consts", ()
 )
+# Older releases assert that the object of this guard is a Module.
+GUARDS_ANY_INSTANCE_DICT = "Module" not in getattr(
+    getattr(getattr(names.GuardBuilder, "NOT_PRESENT_IN_GENERIC_DICT", None), "__code__", None),
+    "co_names",
+    (),
+)

@@ -17,7 +17,7 @@ from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, pub
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import backward, regions
 from compile_safe_log._dynamo.tracing import call_stack
-from compile_safe_log._dynamo.tracing.guards import guard
+from compile_safe_log._dynamo.tracing.guards import guard, guard_not_shadowed
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
 from compile_safe_log._dynamo.tracing.speculative import HostValue, constant_value, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -121,8 +121,7 @@ def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
     elif target.method_name and target.receiver is not None:
         has_fields = not inspect.isclass(leaf.receiver) and hasattr(leaf.receiver, "__dict__")
         if has_fields and not leaf.family.objects:
-            options = {"attr": target.method_name}
-            guard(trace, target.receiver.source, "NOT_PRESENT_IN_GENERIC_DICT", **options)
+            guard_not_shadowed(trace, target.receiver.source, target.method_name)
     elif target.needs_tracing:
         guard(trace, target.source, "ID_MATCH")
 

@@ -45,6 +45,15 @@ def guard_that(
     names.install_guard((source or _anchor(trace)).make_guard(LOGGING_STATE))
 
 
+def guard_not_shadowed(trace: Trace, source: Source, name: str) -> None:
+    """Compile again once an object has an attribute of its own in the place of its method."""
+    if releases.GUARDS_ANY_INSTANCE_DICT:
+        guard(trace, source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+    elif source is not None:
+        claim = f"its {name} is that of its class"
+        guard_that(trace, source, None, claim, lambda it: name not in getattr(it, "__dict__", ()))
+
+
 def guard_together(
     trace: Trace, sources: Sequence[Source], claim: str, check: Callable[..., bool]
 ) -> None:
