@@ -21,6 +21,7 @@ LRU_CACHE_WRAPPER = type(functools.cache(len))
 DottedName = tuple[str, ...]
 
 VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+PRINTERS = ("__str__", "__repr__", "__format__")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _COMPUTES = (*VARIABLE_LOADS, "LOAD_ATTR", "LOAD_SMALL_INT", "CALL", "BINARY_", "BUILD_", "UNARY_")
 _CATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
@@ -77,6 +78,17 @@ def dotted_names_in(code: CodeType) -> list[DottedName]:
 @_state.cached
 def has_raise(code: CodeType) -> bool:
     return any(instruction.opname == "RAISE_VARARGS" for instruction in dis.get_instructions(code))
+
+
+@_state.cached
+def changes_when_printed(kind: type) -> bool:
+    """A sign that making text of an instance sets something, as a lazy `__repr__` does."""
+    printers = (python_function(getattr(kind, name)) for name in PRINTERS)
+    own = [function.__code__ for function in printers if function is not None]
+    methods = (python_function(vars(kind).get(name)) for code in own for name in code.co_names)
+    codes = [*own, *(method.__code__ for method in methods if method is not None)]
+    opnames = {instruction.opname for code in codes for instruction in dis.get_instructions(code)}
+    return not opnames.isdisjoint(("STORE_ATTR", "STORE_GLOBAL"))
 
 
 def catches(opnames: Iterable[str]) -> bool:

@@ -28,8 +28,6 @@ _LOGGER_WORDS = frozenset({"log", "logger", "logging", "getlogger", "getchild", 
 # Not `update`, which is far more often a dict's.
 _METHODS = frozenset(name for family in FAMILIES for name in family.methods).difference(dir(dict))
 _DEEPEST_HELPER = 3
-OWN_BODY = _DEEPEST_HELPER - 1
-"""The depth at which a function is weighed without the helpers that it calls."""
 
 
 class Evidence(enum.IntEnum):

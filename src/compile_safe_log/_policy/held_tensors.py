@@ -14,7 +14,6 @@ _MOST_OBJECTS = 200_000
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 # Their functions read no state of the user's, except through their arguments.
 _LIBRARIES = frozenset({"torch", "numpy", "compile_safe_log", *sys.stdlib_module_names})
-_PRINTERS = ("__str__", "__repr__", "__format__")
 
 
 def tensors_held_by(roots: Iterable[object], tensor_type: type) -> list[Any] | None:
@@ -34,7 +33,7 @@ def tensors_held_by(roots: Iterable[object], tensor_type: type) -> list[Any] | N
         elif kind is FunctionType:
             queue += read_by(item)
         elif issubclass(kind, type):
-            queue += [getattr(item, name, None) for name in _PRINTERS]
+            queue += [getattr(item, name, None) for name in bytecode.PRINTERS]
         elif not issubclass(kind, ModuleType) and not _is_writer(item):
             # Not into a logger: a handler that keeps its records holds all that was ever logged.
             queue += gc.get_referents(item)

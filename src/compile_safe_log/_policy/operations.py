@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import dataclasses
 import enum
 import json
 import math
@@ -11,7 +12,7 @@ import os
 import pprint
 import sys
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Kind(enum.Enum):
@@ -58,6 +59,7 @@ _LOADED_FUNCTIONS = [
     (module, name, kind)
     for module, kind, names in (
         ("numpy", Kind.SUMMARY, f"{_SUMMARIES} isnan isfinite any all"),
+        ("textwrap", Kind.DERIVED, "dedent indent fill wrap shorten"),
         ("socket", Kind.FIXED, "gethostname"),
         ("threading", Kind.FIXED, "get_ident get_native_id"),
         ("resource", Kind.GAUGE, "getrusage"),
@@ -79,12 +81,29 @@ PURE_FIELDS = frozenset(
 )
 
 
-def is_plain_exception(kind: object) -> bool:
-    """Whether this is a class of exception or warning that only stores its arguments."""
+def only_stores_arguments(kind: object) -> bool:
+    """Whether this is a named tuple, or a class of exception with no constructor of its own."""
+    if type(kind) is type and kind.__bases__ == (tuple,):
+        return "_make" in vars(kind)
     if type(kind) is not type or not issubclass(kind, BaseException):
         return False
     own = (vars(base) for base in kind.__mro__ if base.__module__ != "builtins")
     return not any("__init__" in names or "__new__" in names for names in own)
+
+
+def is_plain_dataclass(kind: Any) -> bool:
+    """Whether making an instance runs nothing but the `__init__` that `dataclass` has written."""
+    if type(kind) is not type or not dataclasses.is_dataclass(kind) or kind.__bases__ != (object,):
+        return False
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    if code is None or code.co_filename != "<string>":
+        return False
+    fields = dataclasses.fields(kind)
+    has_hooks = not {"__post_init__", "__new__", "__setattr__", "__del__"}.isdisjoint(vars(kind))
+    return not has_hooks and all(
+        field.default_factory is dataclasses.MISSING and not hasattr(field.default, "__set__")
+        for field in fields
+    )
 
 
 def pure_function(function: object) -> PureFunction | None:

@@ -64,6 +64,10 @@ class _References(dict[tuple[Source, int], Input]):
     """So that an object is loaded once, however many calls get it."""
 
 
+class _UsedUp(set[nodes.Step]):
+    """The iterators that have been handed to something."""
+
+
 def constant(value: object) -> Node:
     if nodes.is_literal(value):
         return Literal(value)  # type: ignore[arg-type]
@@ -116,6 +120,10 @@ class Capture:
         if is_host(variable):
             if any(self._is_written(*view) for view in variable.step.views):
                 variable.realize()
+            if variable.step.is_iterator:  # a call that is left out would not use it up
+                if variable.step in self.trace.part(_UsedUp):
+                    variable.realize()
+                self.trace.part(_UsedUp).add(variable.step)
             return variable.step
         if is_method(variable):
             if variable.after is not None:

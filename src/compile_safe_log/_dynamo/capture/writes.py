@@ -33,6 +33,7 @@ class Writes:
         self.shown: dict[Location, Any] = {}  # the variables that were there at the last call
         self.values: list[Input] = []  # what has been stored, and is not a copy
         self.changed: set[Variable] = set()
+        self.names: set[str | None] = set()  # of the attributes and globals that have been set
         # Where each object that the frame has made is stored, so that a change to it counts there.
         self._holders: defaultdict[Variable, set[Location]] = defaultdict(set)
         self._owners: dict[Variable, Input] = {}
@@ -45,6 +46,7 @@ class Writes:
         # A mode of torch functions is gone again after the graph, and no log call depends on one.
         if not variables.is_new(owner) and not is_a(owner, names.FunctionModes):
             self.pending[owner, name] = None
+            self.names.add(name)
 
     def change(self, tx: Translator, method: str, owner: Variable, name: str, *value: Node) -> Step:
         """The step that calls a method of `Rewind` for an attribute or a global."""
@@ -76,6 +78,12 @@ class Writes:
                 self.values += [s for s in nodes.inputs_of([step]) if s.has_tensor or s.is_live]
         return obstacle
 
+    def last_for(self, trace: Trace, tx: Translator, name: str) -> Step | None:
+        """What a step on an attribute must follow, as its owner may be one of those changed."""
+        if any(other == name for _, other in self.pending):
+            self.show(trace, tx)
+        return self.last if any(other == name for _, other in self.shown) else None
+
     def append(self, trace: Trace, step: Step) -> None:
         step.follows, self.last = self.last, step
         trace.steps.append(step)
@@ -84,9 +92,10 @@ class Writes:
         """The whole plan: `steps`, with what protects a handler's own changes from Dynamo's."""
         self._detach_overwritten(trace, tx)
         before, after = [], []
+        shown_names = {name for _, name in self.shown}
         for owner, name in {**self.shown, **self.pending}:
-            is_overwritten = (owner, name) in self.pending and (owner, name) in self.shown
-            if name is not None and is_overwritten:
+            is_overwritten = (owner, name) in self.pending and name in shown_names
+            if name is not None and is_overwritten and owner.source is not None:
                 after.append(self.change(tx, "overwrite", owner, name))
             elif name is None and _is_sequence(owner) and any(step.is_call for step in steps):
                 before.append(self._step(tx, "splice", self.owner(owner)))

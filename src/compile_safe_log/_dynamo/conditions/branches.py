@@ -27,13 +27,20 @@ from compile_safe_log._dynamo.tracing.call_stack import EXITS, line_of, may_catc
 from compile_safe_log._dynamo.tracing.log_only import Proof, proving
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Literal, Node, Operation, Step, helper_call
+from compile_safe_log._plan.nodes import Literal, Node, Operation, Refused, Step, helper_call
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.evidence import UNKNOWN, Evidence
 from compile_safe_log._policy.refusals import BranchRefusal, Refusal
 
 _ENDS_OF_A_WAY = (*EXITS, "YIELD_VALUE", "YIELD_FROM", "SEND")
+# Dynamo lets a fake tensor's IndexError through.
+_CANNOT_BE_TRACED = (
+    *(names.Unsupported, names.UserError, names.StepUnsupported),
+    *(names.TorchRuntimeError, IndexError),
+)
+_MOST_INSTRUCTIONS = 100_000
+_UNSET = Refused(refusals.unsupported_value("a variable that may not be set"))
 
 
 @dataclasses.dataclass
@@ -80,6 +87,9 @@ def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
     if fork := trace.part(_Forks).get(tx):
         fork.split(jump, truth)
     else:
+        for fork in trace.part(_Forks).values():
+            if fork.tx.f_code is tx.f_code:
+                fork.give_up("calls its own function again")
         _Fork(trace, tx).run(jump, truth)
     return True
 
@@ -92,7 +102,7 @@ def note_exception(trace: Trace, tx: Translator) -> None:
 def choose(trace: Trace, tx: Translator, test: Node, *values: Variable | None) -> HostValue:
     """The first value if the test holds, else the second. None is a variable that is not set."""
     capture = Capture(trace, tx, Purpose.VALUE)
-    arms = [Literal(None) if value is None else capture(value) for value in values]
+    arms = [_UNSET if value is None else capture(value) for value in values]
     step = Step(Operation("if", [test, *arms]), is_stateful=True)
     examples = [_example(arm) for arm, value in zip(arms, values, strict=True) if value is not None]
     step.example = examples[0] if len(set(map(type, examples))) == 1 else UNKNOWN
@@ -116,6 +126,7 @@ class _Fork:
         self._surroundings = self._look_around()
         self._stored_at: dict[str, int] = {}
         self._has_split = False
+        self._instructions_left = _MOST_INSTRUCTIONS
 
     def run(self, jump: Instruction, truth: Step) -> None:
         trace, tx = self.trace, self.tx
@@ -173,12 +184,15 @@ class _Fork:
             self.give_up(
                 "raises an exception" if "RAISE" in instruction.opname else "leaves the function"
             )
+        self._instructions_left -= 1
+        if not self._instructions_left or (way.rank[0] % 1 and instruction.opname != "FOR_ITER"):
+            self.give_up("goes round a loop for as long as the data says")
         if instruction.opname == "STORE_FAST":
             self._stored_at[instruction.argval] = self.line
         self._has_split = False
         try:
             tx.step()
-        except (names.Unsupported, names.UserError, names.StepUnsupported, names.TorchRuntimeError):
+        except _CANNOT_BE_TRACED:
             if self.trace.is_restarting:
                 raise
             self.give_up("does something that Dynamo cannot trace", self.trace.refusal_behind_break)

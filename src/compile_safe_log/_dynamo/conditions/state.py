@@ -18,9 +18,11 @@ from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import branches
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import frames_of, guarded_sources
 from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
 from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
+from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -28,11 +30,14 @@ from compile_safe_log._plan import text
 from compile_safe_log._plan.nodes import (
     SCALARS,
     Attribute,
+    Input,
     Literal,
     Node,
     Operation,
     Step,
     helper_call,
+    ingredients,
+    inputs_of,
     method_call,
 )
 from compile_safe_log._policy.evidence import UNKNOWN
@@ -54,6 +59,9 @@ class _Kept:
         # By the id of the owner and the name: the value last stored, and whether it surely was.
         self.attributes: dict[tuple[int, str], tuple[HostValue, bool]] = {}
         self.markers: dict[int, HostValue] = {}
+        # By name: how many steps there were after the first write, and the steps that write.
+        self.first_writes: dict[str, int] = {}
+        self.by_name: dict[str, list[Step]] = {}
         self.containers: dict[int, list[Step]] = {}
 
 
@@ -93,6 +101,7 @@ def read(
     if example is UNKNOWN and (stored is None or may_catch(tx)):
         return None
     step.example, step.is_inert, step.is_stateful = example, True, stored is not None
+    step.follows = trace.part(Writes).last_for(trace, tx, name)
     return record(trace, tx, step)
 
 
@@ -108,7 +117,7 @@ def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
     if is_logger and guessing.may_speculate(trace, tx):
         _keep(trace, tx, owner, name, value)
     elif effects.is_attribute_mutation(owner):
-        effects.store_attr(owner, name, value)
+        variables.store_field(effects, owner, name, value)
     else:
         return False
     tx.popn(2)
@@ -189,14 +198,15 @@ def call_method(
     return record(trace, tx, step)
 
 
-def finish(trace: Trace) -> None:
+def finish(trace: Trace, tx: Translator) -> None:
     """Called at the end of the graph, before Dynamo looks at what it must write back."""
     kept, effects = trace.part(_Kept), trace.output.side_effects
-    # Dynamo has looked into these after all.
-    if read := [
-        s for key, steps in kept.containers.items() if key in effects.id_to_variable for s in steps
-    ]:
-        trace.deny(read)
+    for key, steps in kept.containers.items():
+        if key in effects.id_to_variable:  # Dynamo has looked into it after all
+            trace.deny(steps)
+        _guard_apart(trace, next(i for i in inputs_of(steps) if id(i.real) == key))
+    if kept.first_writes:
+        _deny_if_read_otherwise(trace, tx, kept)
     for owner, fields in list(effects.store_attr_mutations.items()) if kept.markers else ():
         if not variables.is_new(owner):
             for name in [name for name, value in fields.items() if id(value) in kept.markers]:
@@ -205,13 +215,48 @@ def finish(trace: Trace) -> None:
                 del effects.store_attr_mutations[owner]
 
 
+def _deny_if_read_otherwise(trace: Trace, tx: Translator, kept: _Kept) -> None:
+    """An alias, a subclass or `__dict__` reaches the same value under the same name."""
+    effects = trace.output.side_effects
+    held = [[*frame.stack, *frame.symbolic_locals.values()] for frame in frames_of(tx)]
+    stored = [*trace.part(Writes).changed, *effects.store_attr_mutations.values()]
+    sources = [
+        *guarded_sources(trace.output),
+        *(v.source for v in variables.variables_in([held, stored])),
+    ]
+    names_read = set(map(variables.last_name, sources))
+    for name, first in kept.first_writes.items():
+        later = inputs_of(trace.steps[first:])
+        if name in names_read or any(variables.last_name(item.origin) == name for item in later):
+            trace.deny(step for marker in kept.by_name[name] for step in ingredients(marker))
+
+
+def _guard_apart(trace: Trace, container: Input) -> None:
+    """A container that Dynamo reads must not turn out to be this one on a later step."""
+    effects, kind = trace.output.side_effects, type(container.real)
+    alike = (
+        effects.id_to_variable.get(id(item)) for item in effects.keepalive if type(item) is kind
+    )
+    sources = [item.source for item in alike if item is not None and item.source is not None]
+    # Not the dicts inside modules, of which there are hundreds.
+    sources = [source for source in sources if not variables.last_name(source).startswith("_")]
+    if sources and container.origin is not None:
+        claim = "what has been logged is kept apart from the program's containers"
+        guard_together(
+            trace,
+            [container.origin, *sources],
+            claim,
+            lambda own, *others: all(own is not other for other in others),
+        )
+
+
 def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Variable) -> HostValue:
     kept, writes = trace.part(_Kept), trace.part(Writes)
     capture, condition = Capture(trace, tx, Purpose.VALUE), trace.condition
 
     def write(new: Node) -> Step:
         step = writes.change(tx, "keep", owner, name, new)
-        step.must_run = True
+        step.must_run, step.follows = True, writes.last_for(trace, tx, name)
         return record(trace, tx, step).step
 
     trace.condition = None
@@ -237,7 +282,11 @@ def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Varia
     trace.condition = condition
     writes.pending.pop((owner, name), None)
     writes.shown[owner, name] = None
+    writes.names.add(name)
     kept.markers[id(result)] = result
+    if not is_a(owner, names.Cell):
+        kept.first_writes.setdefault(name, len(trace.steps))
+        kept.by_name.setdefault(name, []).extend([written, marker])
     kept.attributes[id(real_value(owner)), name] = result, condition is None
     return result
 

@@ -7,7 +7,6 @@ the frame. A restart is never a break in itself.
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections.abc import Mapping
@@ -45,12 +44,10 @@ class FrameWatch:
         outcome.recompile_cause = cause.partition("  # ")[0].removesuffix(OWN_GUARD).strip()
         outcome.is_logging_guard = OWN_GUARD in cause
         if place := re.search(r"# (\S+):(\d+) in (\S+)", cause):
-            # PyTorch leaves out the start of a path that it shares with its own.
-            beside_torch = sys.modules["torch"].__file__ or ""
-            starts = (beside_torch[:end] for end in range(len(beside_torch)))
-            filename = next(
-                filter(os.path.isfile, (start + place[1] for start in starts)), place[1]
-            )
+            # PyTorch leaves out the start of the path.
+            loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+            files = [outcome.filename, *(str(fields.get("__file__")) for fields in loaded)]
+            filename = next((file for file in files if file.endswith(place[1])), place[1])
             known = self._namespace if filename == outcome.filename else {}
             outcome.guarded_at = Position(filename, int(place[2]), place[3], None, known)
 

@@ -21,8 +21,8 @@ sought: list[tuple[str, str]] = []
 """Each name that this release must have, with its feature."""
 
 
-class Absent:
-    """Stands for a class that this release does not have. Nothing is an instance of it."""
+class Absent(Exception):
+    """Stands for a class that this release does not have. It has no instances, and catches none."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,6 +82,7 @@ class Output(Protocol):
     nn_modules: dict[str, Any]
     random_calls: list[object]
     should_exit: bool
+    guards: Any
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any) -> Proxy: ...
     def remove_node(self, node: Any) -> None: ...

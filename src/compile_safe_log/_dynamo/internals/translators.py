@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from compile_safe_log._dynamo.internals import names, releases
-from compile_safe_log._dynamo.internals.protocols import Output, Tracer, Translator, Variable
+from compile_safe_log._dynamo.internals.protocols import (
+    Output,
+    Source,
+    Tracer,
+    Translator,
+    Variable,
+)
 from compile_safe_log._dynamo.internals.variables import field, is_a
 
 
@@ -42,6 +48,11 @@ def is_exporting(tx: Translator) -> bool:
 def is_saved(output: Output) -> bool:
     """Whether the compiled code may be loaded by another process."""
     return vars(output).get(names.PACKAGE) is not None
+
+
+def guarded_sources(output: Output) -> list[Source]:
+    """Dynamo guards on whatever it has looked at."""
+    return [guard.originating_source for guard in output.guards]
 
 
 def contexts_of(tx: Translator) -> Iterator[Variable]:

@@ -12,7 +12,13 @@ from typing import Any
 import torch
 
 from compile_safe_log._dynamo.internals import names, releases
-from compile_safe_log._dynamo.internals.protocols import Fake, Source, Translator, Variable
+from compile_safe_log._dynamo.internals.protocols import (
+    Fake,
+    SideEffects,
+    Source,
+    Translator,
+    Variable,
+)
 from compile_safe_log._plan.nodes import SCALARS
 from compile_safe_log._policy.evidence import UNKNOWN
 
@@ -115,6 +121,13 @@ def builtin_part(variable: Variable) -> Variable:
     return next((part for part in parts if part is not None), variable)
 
 
+def store_field(effects: SideEffects, owner: Variable, name: str, value: Variable) -> None:
+    """Set an attribute that no descriptor stands behind."""
+    has_dict = is_a(owner, names.Object) and hasattr(field(owner, "value"), "__dict__")
+    store = getattr(effects, names.STORE_IN_DICT) if has_dict and names.STORE_IN_DICT else None
+    (store or effects.store_attr)(owner, name, value)
+
+
 def python_type(variable: Variable) -> type | None:
     if is_a(variable, names.BuiltinException):
         return field(variable, "exc_type")  # type: ignore[no-any-return]
@@ -145,6 +158,12 @@ def attribute_source(source: Source, *path: str) -> Source:
     for name in path:
         source = source and names.AttrSource(source, name)
     return source
+
+
+def last_name(source: Source) -> str:
+    """The attribute, the key or the global in which a source ends."""
+    found = (getattr(source, key, None) for key in ("member", "index", "global_name"))
+    return next((name for name in found if isinstance(name, str)), "")
 
 
 def items_of(tx: Translator, iterable: Any) -> list[Variable]:

@@ -12,7 +12,14 @@ from compile_safe_log._dynamo.conditions import hidden, state
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
-from compile_safe_log._dynamo.log_calls import deferral, helpers, questions, targets, writers
+from compile_safe_log._dynamo.log_calls import (
+    deferral,
+    helpers,
+    questions,
+    stale_reads,
+    targets,
+    writers,
+)
 from compile_safe_log._dynamo.log_calls.choices import is_ignored
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.messages import functions, guessing
@@ -72,6 +79,7 @@ def attribute(
     writers.note_read(trace, owner, name)
     if is_host(owner) and (found := functions.read_field(trace, tx, owner, name)) is not None:
         return found
+    stale_reads.check(trace, owner, name)
     if is_a(owner, names.Super) and field(owner, "objvar") is not None:
         owner, after = settled(field(owner, "objvar")), real_value(field(owner, "typevar"))
         if after not in type(real := real_value(owner)).__mro__ or not (

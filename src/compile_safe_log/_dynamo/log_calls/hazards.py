@@ -8,7 +8,7 @@ import sys
 from compile_safe_log import _state
 from compile_safe_log._dynamo.capture import exceptions
 from compile_safe_log._dynamo.capture.writes import Writes
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.internals.translators import contexts_of, frames_of
 from compile_safe_log._dynamo.internals.variables import is_a, real_value
@@ -90,17 +90,6 @@ def show_state(trace: Trace, tx: Translator, step: Step, target: Target, leaf: L
     source = None if target.receiver is None else target.receiver.source
     claim = "its records meet no filter, handler or formatter of the user's"
     guard_that(trace, source, logger, claim, lambda it: sinks.runs_no_user_code(logger_under(it)))  # type: ignore[arg-type]
-
-
-def check_lost_writes(trace: Trace) -> None:
-    """Dynamo forgets a change to a subclass of set. A break at a log call has been hiding that."""
-    for owner in trace.part(Writes).changed if trace.has_logged else ():
-        if is_a(owner, names.Set) and not variables.is_new(owner):
-            effects = trace.output.side_effects
-            wholes = (item for item in effects.id_to_variable.values() if is_a(item, names.Object))
-            whole = next((item for item in wholes if variables.builtin_part(item) is owner), None)
-            if whole is not None and whole is not owner and trace.decisions:
-                trace.leave_frame(refusals.lost_write("subclass of set"))
 
 
 def _sets(trace: Trace, *wanted: str) -> bool:

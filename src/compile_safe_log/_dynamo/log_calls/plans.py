@@ -8,7 +8,7 @@ from compile_safe_log._dynamo.capture import late_writes
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import outcomes, state
 from compile_safe_log._dynamo.internals.protocols import Translator
-from compile_safe_log._dynamo.log_calls import hazards, writers
+from compile_safe_log._dynamo.log_calls import stale_reads, writers
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.tracing import tensor_copies
 from compile_safe_log._dynamo.tracing.call_stack import place_of
@@ -33,8 +33,8 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
         trace.restart()  # code that never logs must compile as without the package
     if trace.has_logged:
         late_text.mark_stale(trace)
-        hazards.check_lost_writes(trace)
-    state.finish(trace)
+        stale_reads.finish(trace)
+    state.finish(trace, tx)
     outcomes.guard_all(trace)
     steps = needed_steps(trace.steps) if trace.memory.stage is Stage.WHOLE else []
     if steps:

@@ -58,20 +58,20 @@ class Junctions:
         flow, code = self._flow, self._code
         depths: dict[int, int] = {}  # of the stack before each instruction, from after the test
         ways: dict[Rank, int] = {}
+        inside: set[int] = set()
         results, leave = [], False
 
         def go_on(index: int, depth: int) -> None:
             for following in self._following(index):
-                if following not in depths:
+                if following not in inside:
                     is_jump = following != index + 1
                     depths[following] = depth + stack_effect(code[index], is_jump)
                     ways.setdefault(self.rank(following, index), following)
 
         go_on(jump, 1)
-        inside: list[int] = []
         while len(ways) > 1 and len(inside) < _LONGEST:
             index = ways.pop(min(ways))
-            inside.append(index)
+            inside.add(index)
             leave |= code[index].opname in EXITS
             go_on(index, depths[index])
         end = min(ways.values(), default=len(code))
@@ -80,8 +80,7 @@ class Junctions:
         items = [code[index] for index in sorted(inside)]
         stores = [item for item in items if item.opname.startswith("STORE_") and item.argval]
         for item in stores:
-            if item.opname in ("STORE_FAST", "STORE_DEREF"):
-                results += [load for load in flow.loads[item.argval] if load >= end]
+            results += [load for load in flow.loads[variable_name(item)] if load >= end]
         names = dotted_names(items)
         changed = {
             variable_name(item).lstrip(".") for item in stores if item.opname != "STORE_FAST"

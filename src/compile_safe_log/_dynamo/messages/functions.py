@@ -19,7 +19,8 @@ from compile_safe_log._dynamo.internals.variables import (
 from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.messages.host_values import Builder, is_opaque, put_off, unpacked
 from compile_safe_log._dynamo.tracing import purity
-from compile_safe_log._dynamo.tracing.call_stack import next_opname
+from compile_safe_log._dynamo.tracing.call_stack import next_opname, site_of
+from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.purity import Effect
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, is_method, record
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -70,8 +71,16 @@ def call(
     real = real_value(function)
     if real is dict and not args and _are_for_logging(trace, tx, variables.variables_in([kwargs])):
         result: Variable | None = _dictionary(tx, kwargs)
-    elif operations.is_plain_exception(real) and any(map(is_host, args)):
+    elif operations.only_stores_arguments(real) and any(map(is_host, (*args, *kwargs.values()))):
         result = put_off(trace, tx, Kind.DERIVED, _calling(real), args, kwargs, is_safe=True)
+    elif operations.is_plain_dataclass(real) and any(map(is_host, (*args, *kwargs.values()))):
+        # With no example, since that would run the user's methods while compiling.
+        made = put_off(
+            trace, tx, Kind.DERIVED, lambda v, k: Call(Input(real=real), v, k), args, kwargs
+        )
+        result = made
+        if made is not None:
+            made.step.is_inert = False
     elif known := operations.pure_function(real):
         result = _python_function(trace, tx, real, known, args, kwargs)
     elif args and real is not UNKNOWN and _is_torch_function(real):
@@ -102,9 +111,12 @@ def _python_function(
         return None
     if not args and not kwargs and kind is not Kind.FIXED:
         return None
-    if kind is Kind.SUMMARY and args and variables.is_iterator(args[0]) and real not in (any, all):
-        if guessing.for_value(trace, tx) >= Evidence.LIKELY:
-            args[0] = names.List(variables.items_of(tx, args[0]))
+    if kind is Kind.SUMMARY and args and variables.is_iterator(args[0]):
+        evidence = guessing.for_value(trace, tx)
+        if evidence >= Evidence.LIKELY and guessing.may_speculate(trace, tx, evidence):
+            args[0] = _listed(trace, tx, args[0], may_stop_early=real in (any, all))
+    if real in (any, all) and args and any(map(is_tensor, variables.variables_in(args))):
+        kind = Kind.READ
     if real is map and real_value(args[0]) in (str, repr) and any(map(is_opaque, args[1:])):
         kind = Kind.TEXT
     is_of_text = bool(args) and type(_example(args[0])) is str
@@ -173,6 +185,19 @@ def _method(
         is_static = all(type(length) is int for length in fake.shape)
         result.step.has_fixed_length = name == "tolist" and is_static
     return result
+
+
+def _listed(trace: Trace, tx: Translator, items: Variable, *, may_stop_early: bool) -> Variable:
+    """Items that eager code might not get to must do nothing but compute."""
+    if not may_stop_early:
+        return names.List(variables.items_of(tx, items))  # type: ignore[no-any-return]
+    with proving(trace, tx, is_conditional=True) as proof:
+        listed = variables.items_of(tx, items)
+    proof.changed = [item for item in proof.changed if not variables.is_iterator(item)]
+    if proof.obstacle() or proof.outcomes:
+        trace.memory.denied.add(site_of(tx))
+        trace.restart()
+    return names.List(listed)  # type: ignore[no-any-return]
 
 
 def _needs_host(trace: Trace, target: Any, name: str) -> bool:

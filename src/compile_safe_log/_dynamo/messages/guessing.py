@@ -8,7 +8,7 @@ from typing import Any
 
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import SideEffects, Translator, Variable
-from compile_safe_log._dynamo.internals.translators import frames_of
+from compile_safe_log._dynamo.internals.translators import frames_of, parent_of
 from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
 from compile_safe_log._dynamo.messages.arms import Junctions
 from compile_safe_log._dynamo.messages.flow import Flow, Uses
@@ -17,7 +17,7 @@ from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_val
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import dotted_names_in
-from compile_safe_log._policy.evidence import OWN_BODY, UNKNOWN, Evidence, Scales
+from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales
 
 # Each wrong guess traces the frame again, so guess less as they add up. Dynamo gives up at 100.
 _RESTARTS_BEFORE_CAUTION = 8
@@ -93,9 +93,10 @@ def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
     uses = flow_of(trace, tx).uses(arms.results)
     if not uses.is_other:
         evidence = max(evidence, _weigh(trace, tx, uses))
-        callers = (frame for frame in frames_of(tx) if frame is tx or uses.is_returned)
-        if arms.results and any(_is_leaf(item) for frame in callers for item in frame.stack):
+        if arms.results and any(map(_is_leaf, tx.stack)):
             evidence = Evidence.CERTAIN
+        elif uses.is_returned and (caller := parent_of(tx)) is not None:
+            evidence = max(evidence, for_value(trace, caller))
     return evidence if evidence > Evidence.WEAK else Evidence.NONE
 
 
@@ -119,10 +120,12 @@ def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evi
 
 
 def has_own_leaf(trace: Trace, tx: Translator, function: Variable) -> bool:
-    """Whether a function that the frame has made calls a leaf itself, and not through a helper."""
-    return (
-        trace.part(Scales).of_callable(_likeness(tx, function), depth=OWN_BODY) is Evidence.CERTAIN
-    )
+    """Whether a function that the frame has made logs, other than through what it decorates."""
+    likeness = _likeness(tx, function)
+    for cell in likeness.__closure__ or ():
+        if isinstance(cell.cell_contents, FunctionType):
+            cell.cell_contents = None
+    return trace.part(Scales).of_callable(likeness, depth=1) is Evidence.CERTAIN
 
 
 def contents_of(effects: SideEffects, cell: Variable) -> Variable | None:

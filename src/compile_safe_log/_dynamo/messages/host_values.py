@@ -24,6 +24,7 @@ from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, rec
 from compile_safe_log._dynamo.tracing.trace import Trace, autocast_state
 from compile_safe_log._plan import nodes, text
 from compile_safe_log._plan.nodes import Helper, Items, Literal, Node, Operation, Refused, Step
+from compile_safe_log._policy import bytecode
 from compile_safe_log._policy.evidence import UNKNOWN, Evidence
 from compile_safe_log._policy.operations import Kind
 
@@ -50,6 +51,8 @@ def put_off(
     if any(exceptions.is_simulated(trace, operand) for operand in operands):
         raise names.Unsupported("Text is made from an exception that Dynamo has simulated")
 
+    if any(bytecode.changes_when_printed(type(variables.real_value(item))) for item in operands):
+        return None
     is_read = kind is Kind.READ and not is_safe
     purpose = Purpose.VALUE if kind in (Kind.DERIVED, Kind.SUMMARY) or is_read else Purpose.READ
     capture = Capture(trace, tx, purpose)
@@ -157,7 +160,7 @@ def _is_fixed_text(variable: Variable) -> bool:
 
 
 def _is_scalar(variable: Variable) -> bool:
-    return is_unread_scalar(variable) or is_a(variable, names.Constant, names.SymNumber)
+    return is_unread_scalar(variable) or is_a(variable, names.SymNumber) or not is_opaque(variable)
 
 
 def is_opaque(variable: Variable) -> bool:

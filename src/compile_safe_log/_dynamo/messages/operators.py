@@ -77,9 +77,9 @@ def compare(trace: Trace, tx: Translator, symbol: str) -> bool:
         # Only None is the same object after the graph as in it.
         if not has_host_operand or not any(real_value(item) is None for item in tx.stack[-2:]):
             return False
-    elif symbol in ("in", "not in") and not has_host_operand:
-        return False
-    return _replace(trace, tx, 2, Kind.DERIVED, lambda values, _: Operation(symbol, values), True)
+    is_read = symbol in ("in", "not in") and is_tensor(tx.stack[-1])
+    kind = Kind.READ if is_read else Kind.DERIVED
+    return _replace(trace, tx, 2, kind, lambda values, _: Operation(symbol, values), True)
 
 
 def unary(trace: Trace, tx: Translator, symbol: str) -> bool:

@@ -75,6 +75,7 @@ def seam_states() -> list[SeamState]:
         states.append(SeamState(name, is_active, purpose if is_active else f"{purpose}: {problem}"))
     for name, (is_active, purpose) in _FEATURES.items() if _state.seams else ():
         problem = _state.problems.get(name, "left native on this release")
+        is_active &= name not in _state.problems
         states.append(SeamState(name, is_active, purpose if is_active else f"{purpose}: {problem}"))
     return states
 

@@ -86,7 +86,7 @@ class Proof:
         if self.is_conditional and node.op.startswith("call_"):
             if any(purity.is_dtensor(n.meta.get("example_value")) for n in node.all_input_nodes):
                 return "computes with a DTensor, which may talk to other ranks"
-            if effect is Effect.PURE:
+            if effect is Effect.PURE or not purity.works_on_examples(node):
                 return f"calls {name}, which may fail where the test is false"
         return ""
 

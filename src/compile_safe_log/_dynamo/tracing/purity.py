@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 import operator
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType
 from typing import Any
@@ -132,6 +134,8 @@ READS_DATA = frozenset(
 _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
 # Their schemas do not show that they update running statistics.
 _HIDDEN_WRITES = ("batch_norm", "instance_norm")
+_TAKE_SIZES = ("view", "reshape", "expand", torch.reshape)
+_LARGEST_TRIED = 1 << 16
 _SET_GRAD_MODE = names.set_grad_enabled
 OWN_COPY = "compile_safe_log_copy"  # marks our copy of a NumPy array, which has no schema
 
@@ -184,6 +188,40 @@ def effect_of_node(node: Node) -> Effect:
 
 def is_pure(node: Node) -> bool:
     return effect_of_node(node) <= Effect.PURE
+
+
+def works_on_examples(node: Node) -> bool:
+    """Real kernels refuse some shapes and dtypes, or warn of them, where fake tensors do not."""
+    fakes = {item: item.meta.get("example_value") for item in node.all_input_nodes}
+    tensors = [fake for fake in fakes.values() if isinstance(fake, torch.Tensor)]
+    if not tensors:
+        return True
+    is_large = any(math.prod(map(_hint, fake.shape)) > _LARGEST_TRIED for fake in tensors)
+
+    def example(item: Node) -> Any:
+        fake: Any = fakes[item]
+        if not isinstance(fake, torch.Tensor):
+            return _hint(fake)
+        shape = [min(_hint(length), 2) if is_large else _hint(length) for length in fake.shape]
+        return torch.ones(shape, dtype=fake.dtype, device="cpu")
+
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), example)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            if isinstance(node.target, str) and node.target != "to":
+                getattr(args[0], node.target)(*args[1:], **kwargs)
+            elif callable(node.target):
+                node.target(*args, **{k: v for k, v in kwargs.items() if k != "device"})
+    except Exception:
+        # Sizes that were cut down may no longer fit the op's other arguments.
+        return is_large and (node.target is operator.getitem or node.target in _TAKE_SIZES)
+    return True
+
+
+def _hint(number: Any) -> Any:
+    is_symbolic = isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return (number.node.hint or 0) if is_symbolic else number
 
 
 def sets_grad_mode(node: Node) -> bool:

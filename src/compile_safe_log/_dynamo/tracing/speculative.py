@@ -68,6 +68,10 @@ class HostValue(Speculative):
     def realize(self) -> NoReturn:
         self.trace.deny(ingredients(self.step))
 
+    def lazy_isinstance(self, kind: type) -> bool:
+        """Dynamo asks these two of whatever it stores or loads, which is no use of the value."""
+        return kind not in (names.Deleted, names.HookHandle) and self.realize()
+
 
 class MethodReference(Speculative):
     """A method that has been looked up, but not yet by Dynamo, in case the call is ours."""

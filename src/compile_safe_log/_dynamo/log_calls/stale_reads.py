@@ -1,0 +1,58 @@
+"""Changes that Dynamo loses sight of within one graph, which a break at a log call would hide."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Source, Variable
+from compile_safe_log._dynamo.internals.variables import is_a, real_value
+from compile_safe_log._dynamo.tracing.guards import guard_together
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._policy import refusals
+
+
+class _Apart(dict[tuple[Source, Source], None]):
+    """Pairs of objects of which one was written and the other then read, under one name."""
+
+
+def check(trace: Trace, owner: Variable, name: str) -> None:
+    """An attribute is about to be read. Dynamo looks for a pending write on that object alone."""
+    if not trace.has_logged or name not in trace.part(Writes).names:
+        return
+    real, table = real_value(owner), trace.output.side_effects.store_attr_mutations
+    for other in [other for other, fields in table.items() if name in fields]:
+        written = real_value(other)
+        if written is real or other.source is None:
+            continue
+        bases = real.__mro__ if isinstance(real, type) else type(real).__mro__
+        is_inherited = any(written is base for base in bases) and name not in getattr(
+            real, "__dict__", ()
+        )
+        is_global = is_a(other, names.Global) and type(real) is ModuleType
+        if is_inherited or (is_global and vars(real) is trace.output.root_tx.f_globals):
+            raise names.Unsupported(f"`{name}` is read by another route than it was written")
+        is_argument = is_a(other.source, names.LocalSource) or is_a(owner.source, names.LocalSource)
+        if type(written) is type(real) and is_argument and owner.source is not None:
+            trace.part(_Apart)[other.source, owner.source] = None
+
+
+def finish(trace: Trace) -> None:
+    """Called at the end of a graph in which something was logged."""
+    if sources := [source for pair in trace.part(_Apart) for source in pair]:
+        claim = "an argument that is changed is not another that is read"
+        guard_together(
+            trace,
+            sources,
+            claim,
+            lambda *v: all(a is not b for a, b in zip(v[::2], v[1::2], strict=True)),
+        )
+    effects = trace.output.side_effects
+    changed = (owner for owner in trace.part(Writes).changed if not variables.is_new(owner))
+    sets = [owner for owner in changed if is_a(owner, names.Set)]
+    for whole in effects.id_to_variable.values() if sets and trace.decisions else ():
+        # A change to a subclass of set is never written back.
+        part = variables.builtin_part(whole)
+        if part is not whole and any(part is owner for owner in sets):
+            trace.leave_frame(refusals.lost_write("subclass of set"))
