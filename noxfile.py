@@ -5,14 +5,20 @@ import nox
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.error_on_missing_interpreters = True
 
-MATRIX = {"2.6.0": "3.10", "2.9.1": "3.12", "2.13.0": "3.11", "2.16.*": "3.13"}
+MATRIX = {
+    "torch-2.6": ("3.10", "2.6.0"),
+    "torch-2.9": ("3.12", "2.9.1"),
+    "torch-2.13": ("3.11", "2.13.0"),
+    "torch-2.16": ("3.13", "2.16.*"),
+    "python-3.14": ("3.14", "2.16.*"),
+}
 
 
 @nox.session
 @nox.parametrize(
     "python,torch",
-    [(python, torch) for torch, python in MATRIX.items()],
-    ids=[f"torch-{torch.rpartition('.')[0]}" for torch in MATRIX],
+    list(MATRIX.values()),
+    ids=list(MATRIX),
 )
 def tests(session: nox.Session, torch: str) -> None:
     session.install(f"torch=={torch}", "-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})

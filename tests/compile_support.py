@@ -226,6 +226,16 @@ def _without_resume_name(entry):
     return (*entry[:4], (filename, lineno, _RESUMED.sub(r"\1", function)), *entry[5:])
 
 
+def count_traces(action):
+    """How often Dynamo begins to trace a frame while `action` runs."""
+    begun, translator = [], torch._dynamo.symbolic_convert.InstructionTranslator
+    original = translator.__init__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(translator, "__init__", lambda *a, **k: begun.append(1) or original(*a, **k))
+        action()
+    return len(begun)
+
+
 def operations(graph):
     nodes = (node for node in graph.graph.nodes if node.op.startswith("call_"))
     return [getattr(node.target, "__name__", node.target) for node in nodes]

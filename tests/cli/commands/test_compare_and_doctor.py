@@ -53,9 +53,10 @@ def test_doctor_on_a_healthy_install(tmp_path):
     assert result.returncode == 0, result.stdout
     lines = rows(result.stdout)
     assert {"Versions", "Settings", "Seams", "Self-test"} <= set(lines)
-    assert (lines[-1] == "All is well.") is not any(
-        line.split()[1:2] == ["inactive"] for line in lines
-    )
+    inactive = {line.split()[0] for line in lines if line.split()[1:2] == ["inactive"]}
+    lacking = {"function_outputs": "2.13", "generators": "2.9"}
+    assert inactive == {name for name, since in lacking.items() if torch.__version__ < since}
+    assert (lines[-1] == "All is well.") is not bool(inactive)
     assert any(line.startswith(f"torch {torch.__version__}") for line in lines)
     assert any("drop" in line and "COMPILE_SAFE_LOG_MODE" in line for line in lines)
     assert "defer ok one graph, no break, 2 of 2 records" in lines

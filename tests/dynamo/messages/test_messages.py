@@ -1,9 +1,12 @@
 """Values that are computed only to be logged."""
 
+import collections
 import dataclasses
 import json
 import math
+import os
 import pprint
+import time
 
 import numpy as np
 import pytest
@@ -56,6 +59,14 @@ MESSAGES = [
     "(x[x > 0].mean().item(), x[x > 1], x.nonzero().shape, x.unique().tolist())",
     '"{a}".format_map({"a": x.sum().item()}).startswith("7")',
     "[round(v, 1) for v in x.tolist()]",
+    "(NAMES[x.argmax().item()], LABELS[int(x.argmin())], LABELS.get(x.argmax().item(), '?'))",
+    "[f'{v:.1f}' for v in reversed(sorted(x.tolist()))]",
+    "(f'{x.sum().item()}'.split('.'), [n + str(v) for n, v in zip(NAMES, x.tolist()[1:])])",
+    "(torch.bincount(x.abs().long()).tolist(), x.masked_select(x > 0).median())",
+    "(x.min().item() or 'zero', x.max().item() is None, type(x.sum().item()).__name__)",
+    "(int(x.max()) & 6, int(x.max()) << 2, ~int(x.min()))",
+    "(collections.OrderedDict(a=x.min().item()), Options(x.max().item()))",
+    'f"{os.getpid()} {x.sum().item()}"',
     'f"{[x.min().item(), {1: x.max()}]}"',
     'f"{OPTIONS} {OPTIONS.rate:.0%} {OPTIONS.name.upper()}"',
     'f"{x.sum().item()}" if x.dim() else "none"',
@@ -65,7 +76,14 @@ MESSAGES = [
 
 def define(body, parameters="x"):
     namespace = {"log": log, "torch": torch, "json": json, "math": math, "pprint": pprint}
-    namespace |= {"OPTIONS": OPTIONS, "np": np}
+    namespace |= {
+        "OPTIONS": OPTIONS,
+        "Options": Options,
+        "np": np,
+        "collections": collections,
+        "os": os,
+    }
+    namespace |= {"NAMES": ["ant", "bee", "cat"], "LABELS": {0: "ant", 1: "bee", 2: "cat"}}
     lines = "".join(f"    {line}\n" for line in body)
     exec(compile(f"def step({parameters}):\n{lines}", "generated.py", "exec"), namespace)
     return namespace["step"]
@@ -91,6 +109,8 @@ def test_built_on_an_earlier_line(message):
         ["d = {}", "d['low'] = x.min().item()", "d['n'] = 3", "log.info('%s', [d])"],
         ["d = {'a': x.min().item()}", "for k, v in d.items(): log.info('%s %s', k, v)"],
         ["low, high = x.min().item(), x.max().item()", "log.info('%s', high - low)"],
+        ["v, n = x.unique(return_counts=True)", "log.info(f'{dict(zip(v.tolist(), n.tolist()))}')"],
+        ["whole, part = f'{x.sum().item():.1f}'.split('.')", "log.info(part + whole)"],
         ["a, b, c = x.tolist()", "log.info(f'{a} {c}')"],
         ["v = x.sum().item()", "log.info(v)", "log.warning(f'{v:.1f} again')"],
         ["def text(t): return f'{t.sum().item():.2f}'", "log.info(text(x))"],
@@ -243,6 +263,24 @@ def test_a_message_that_cannot_be_built_raises_as_in_eager_code(message):
     with pytest.raises((RuntimeError, TypeError)):
         torch.compile(step, backend="eager")(x)
     assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("gauge", [time.perf_counter, torch.cuda.max_memory_allocated])
+def test_a_clock_or_a_memory_figure_is_free_unless_its_call_is_made(gauge):
+    def program(method):
+        def step(x):
+            start = gauge()
+            y = x + 1
+            method("%.0f", gauge() - start)
+            log.info("done")
+            return y
+
+        return step
+
+    assert_deferred(program(log.debug))
+    assert_dropped(program(log.info))
+    got = run(program(log.info), backend="eager")
+    assert "Measure around the compiled call." in [decision.advice for decision in got.decisions]
 
 
 def test_the_graph_holds_no_synchronisation():

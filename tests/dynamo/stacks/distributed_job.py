@@ -35,6 +35,8 @@ class Block(torch.nn.Module):
         if self.logs:
             log.info(f"{self.name} {tuple(y.shape)} mean {y.mean().item():.3f}")
             log.debug("%s top %.3f", self.name, y.max())
+            if (x > 99).any():  # on one rank only
+                log.warning("%s got %.0f", self.name, x.max().item())
         return y
 
 
@@ -56,7 +58,9 @@ def train(wrap, logs, compile):
     torch.manual_seed(dist.get_rank())
     results = []
     for rows in (3, 4, 5):
-        loss = model(torch.randn(rows, 512)).square().sum()
+        batch = torch.randn(rows, 512)
+        batch[0, 0] = 100 * (dist.get_rank() == 1 and rows == 4)
+        loss = model(batch).square().sum()
         loss.backward()
         results.append(loss.detach())
     gradients = (parameter.grad for parameter in blocks.parameters())

@@ -29,4 +29,8 @@ def test_training_stacks_log_as_eager_code_and_train_as_without_log_lines(tmp_pa
             for count in ("graphs", "breaks"):
                 assert compiled[count] == deleted[count], (name, count)
         assert len(ranks[0][name]["compiled"]["log"]) > len(ranks[1][name]["compiled"]["log"])
+    for rank, found in enumerate(ranks):
+        runs = found["ddp"]
+        assert ("block 0 got 100" in runs["compiled"]["log"]) == (rank == 1)
+        torch.testing.assert_close(runs["compiled"]["results"], runs["eager"]["results"])
     assert ranks[0]["ddp"]["compiled"]["graphs"] == 4, "DDP did not split the graph"

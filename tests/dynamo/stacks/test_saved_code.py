@@ -60,6 +60,10 @@ with open("step.pt", "rb") as file:
 """
     first, second = in_two_processes(tmp_path, setup, ["INFO", "DEBUG"])
     assert (first["log"], second["log"], second["traced"]) == (AT_INFO, AT_DEBUG, 0)
+    dropping = python(
+        tmp_path, PROGRAM.replace("SETUP", setup), "INFO", COMPILE_SAFE_LOG_MODE="drop"
+    )
+    assert dropping.stderr.count("Saved code was compiled with COMPILE_SAFE_LOG_MODE=defer") == 1
 
 
 @needs_torch("2.9")

@@ -1,0 +1,296 @@
+"""Seeded programs that log in many ways, among code that gets in the way.
+
+A `$name` in a template stands for one of the templates of that name.
+"""
+
+import random
+import re
+import textwrap
+
+PRELUDE = """\
+import collections, dataclasses, functools, json, logging, math, warnings
+import numpy as np
+import torch
+import compile_safe_log
+
+log = logging.getLogger("job")
+adapter = logging.LoggerAdapter(log, {"run": 1})
+NAMES, PHASE, WARNED = ["ant", "bee", "cat"], "idle", False
+
+class Box:
+    scale = 1.0
+    def __init__(self):
+        self.count, self.total, self.calls, self.warned, self.debug = 0, torch.zeros(3), 0, False, 0
+    def __repr__(self):
+        return f"Box({self.count}, {self.total})"
+    @property
+    def old(self):
+        log.warning("old")
+        return 2
+    @property
+    @functools.cache
+    def loaded(self):
+        log.info("loading")
+        return 3
+
+@dataclasses.dataclass
+class Pair:
+    low: object
+    high: object
+
+class Said(set):
+    def once(self, text):
+        if text not in self:
+            self.add(text)
+            log.warning(text)
+
+class Tagged(torch.Tensor):
+    pass
+
+class Own(logging.Logger):
+    count = 0
+    def warning(self, text, *args):
+        self.count += 1
+        super().warning(text, *args)
+    def error(self, text, *args):
+        super().error("! " + str(text), *args, stacklevel=2)
+    def clip(self, t):
+        self.info("clipping")
+        t.clamp_(max=1.5)
+    def tap(self, t):
+        self.info("saw %s", t)
+        return t + 1
+    def require(self, ok):
+        if not ok:
+            self.error("refused")
+            raise KeyError("required")
+
+class Prefixed(logging.LoggerAdapter):
+    def process(self, msg, kwargs):
+        box.count += 1
+        return f"<{msg}>", kwargs
+
+box, kept, context, said, subset = Box(), [], {"layer": 0}, set(), Said()
+own, prefixed, view = Own("job.own"), Prefixed(log, {}), context.values()
+own.parent = log
+wide, tagged = torch.ones(1).expand(10**6, 10**6), torch.ones(2).as_subclass(Tagged)
+half = np.float64(0.5)
+
+def stamp(record):
+    record.state = PHASE, context["layer"], box.count, len(kept), box.calls
+    return True
+
+def say(text, *args):
+    log.info(text, *args, stacklevel=2)
+
+@functools.cache
+def say_once(text):
+    log.warning(text)
+
+@functools.cache
+def set_up():
+    box.scale = 1.0 if box.debug else 5.0
+
+@functools.cache
+def set_up_loudly():
+    box.count += 2
+    log.info("ready")
+
+@functools.cache
+def chosen(number):
+    log.info("chose")
+    return number
+
+two = functools.partial(chosen, 2)
+
+def once(text):
+    if text in said:
+        return
+    said.add(text)
+    log.warning(text)
+
+def check(t):
+    if torch.isfinite(t).all():
+        return
+    log.warning("not finite: %s", t)
+
+@compile_safe_log.deferred
+def metric(value):
+    log.info("metric %s", [value])
+
+def describe(t):
+    return f"<{t.sum().item():.1f}>"
+
+def keep(value):
+    kept.append(value)
+
+def record(key, value):
+    context[key] = value
+
+def fail():
+    raise KeyError("key")
+
+def state():
+    return repr((box, kept, context, sorted(said), own.count, PHASE, WARNED, box.calls, box.warned))
+"""
+
+TEMPLATES = {
+    "tensor": ["x", "y", "(x + y)", "x[1:]", "y.abs()", "(x > 0).float()"],
+    "number": [
+        *("$tensor.sum().item()", "float($tensor.max())", "int($tensor.min())"),
+        *("round($tensor.sum().item() / 2, 1)", "$tensor.tolist()[0]", "$tensor.shape[0]"),
+        *("n", "(n + 1)", "rate", "box.count", "($tensor.max().item() or 7)"),
+    ],
+    "value": [
+        *("$tensor", "$tensor", "$number", "$number", "tag", "items", "x.shape", "y.dtype", "None"),
+        *("$tensor.tolist()", "[$tensor, $number]", "dict(a=$tensor, b=$number)", "($number,)"),
+        *("$tensor.clone().cpu().numpy()", "NAMES[x.argmax().item()]", "sorted(y.tolist())"),
+        *(
+            "Pair($tensor.sum().item(), $tensor)",
+            "x[x > 0].sum()",
+            "collections.OrderedDict(a=$number)",
+        ),
+    ],
+    "text": [
+        *("'text'", "tag", "m", "m + '!'", "f'v={$value} {$number:.2f}'"),
+        *("f'{$value!r}|{$number:>8}'", "'%s and %.1f' % ($value, $number)"),
+        *("'{} {b}'.format($value, b=$number)", "'is ' + str($value) + repr($number)"),
+        *("' '.join([str($value), tag])", "json.dumps(dict(value=$number, tag=tag))"),
+        *("describe($tensor)", "', '.join(f'{v:.1f}' for v in $tensor.tolist())"),
+    ],
+    "call": [
+        *("log.info($text)", "log.debug($text)", "log.warning('%s %s', tag, $value)"),
+        *("log.debug('%s %s', m, $value)", "log.log(25, 'v', extra=dict(value=$value))"),
+        *("logging.error($text)", "adapter.info('%s %s', n, $value)", "say($text)"),
+        *("say_once('once')", "warnings.warn($text)", "warnings.warn(FutureWarning($text))"),
+        *("print(tag, $value)", "metric($value)", "t = $text; log.info(t)", "own.error($text)"),
+        "for i, v in enumerate(y.tolist()): log.info('%s %s', i, v)",
+    ],
+    "line": ["log.info('here')", "log.info('%s', $tensor)", "log.warning('%s', $number)"],
+    # Neither PyTorch nor the package has a reason to break the graph at these.
+    "update": [
+        *("x.add_(1)", "y.mul_(-2)", "y[0] = 3", "y = x - y", "x, y = y, x", "y = x.view(3)"),
+        *("items.append(y)", "items.clear()"),
+    ],
+    "test": [
+        *("$tensor.sum() > 1", "not $tensor.min() > 0", "$tensor.max().item() > 3", "x[2]"),
+        *("($tensor / x[2]).isinf().any()", "math.isfinite((1 / x).sum().item())"),
+        *("torch.equal(x, y)", "torch.allclose(x, y / 2)", "(w := y.sum()) > 0"),
+        *("$test and x[0] > 0", "x[2] > 5 or $test", "'-' in f'{x.sum().item()}'"),
+    ],
+    "step_test": ["n % 2 == 0", "n < 1", "not n % 2", "n > 0 and x[2] > 5"],
+    "guard": [
+        *("if $test:\n    $call", "if $test:\n    $line\nelse:\n    $line", "check(1 / x)"),
+        "if $test:\n    $line\nelif $test:\n    $line",
+        "if $test:\n    $line\n    if $test:\n        $line",
+        "for k in range(2):\n    if $test:\n        continue\n    $line",
+        *("log.info('high' if $test else 'low')", "once('slow')", "once(f'{x.shape[0]} rows')"),
+        "if not box.warned:\n    box.warned = True\n    $line",
+        "if $test and not WARNED:\n    WARNED = True\n    $line",
+        "box.calls += 1\nlog.info('call %d', box.calls)",
+        "if $test:\n    box.calls += 1\n    log.info('%d times', box.calls)",
+        "if x[2] < 3:\n    log.info('%s', y.index_select(0, x[2:].long().abs()))",
+        "u = 'fine'\nif $test:\n    u = describe(x)\nlog.info(u)",
+    ],
+    "branch": [
+        *("$guard", "$guard", "$guard", "$guard", "if $step_test:\n    $call"),
+        *("if $test:\n    $line\n    $more", "if $step_test:\n    $more\n    $line"),
+        "box.calls += 1\nif box.calls % 2:\n    $line",
+        "for k in range(2):\n    if $test:\n        $line\n        break\n    $line",
+        "if $test:\n    $line\n    return x + y",
+        *("y = y + box.calls", "y = y * 2 if box.warned else y", "y = y + len(said)"),
+    ],
+    "more": [
+        *("y = y + 1", "x.mul_(2)", "fail()", "torch.rand(1)", "kept.append(1)", "box.count += 1"),
+        *("items.append(2)", "m = 'changed'", "box.warned = not box.warned", "return x"),
+    ],
+    "helper": [
+        *(
+            "set_up(); y = y * box.scale",
+            "set_up_loudly()",
+            "own.clip(y)",
+            "y = own.tap(y)",
+            "own.require(n < 2)",
+        ),
+        *("own.warning('w')", "y = y * own.count", "y = y + box.count", "prefixed.info($text)"),
+        *("list(map(keep, x.tolist()))", "y = sum(map(lambda t: own.tap(t), [y]))"),
+        "log.info('%s', torch.nn.functional.dropout(y)); y = y + torch.rand(3)",
+    ],
+    "once": [
+        *("y = y * box.loaded", "y = y * two()", "y = y * getattr(box, 'old', 1)", "say_once(tag)"),
+        *("subset.once('slow')", "list(map(say_once, ['a', 'b']))", "y = y * chosen(3)"),
+        *("functools.partial(say_once, 'p')()", "say_once(f'{x.shape[0]}')", "once(tag)"),
+    ],
+    "state": [
+        *("PHASE = 'inside'", "PHASE = 'idle'", "context['layer'] = n", "box.count += 1"),
+        *("kept.append(1)", "box.total.add_(x)", "box.total.data.mul_(2)", "box.total = y"),
+        *("torch._foreach_add_([box.total], [x])", "other.count = 7", "context['last'] = y"),
+        *("log.info('%s', box)", "log.info(f'the {box}')", "log.info('%s', [view, kept])"),
+        *("log.info('%s', other)", "metric(box)", "p = Pair(1, [2]); say('%s', p); p.high.clear()"),
+    ],
+    "argument": [
+        *("log.info('%s', wide)", "log.info('%r', tagged)", "log.info('%s', x.expand(2, 3))"),
+        *("y = y * half; log.info(json.dumps([half]))", "log.info('%s', x[:1].unique().std())"),
+        "y = torch.func.grad(lambda t: log.info('%s', x) or (t * x).sum())(y)",
+        "with torch.autocast('cpu'):\n    log.info('%s', (y[None] / 7)[x[:1] > -9] @ y)",
+        "try:\n    v = float(tag[3 * (n < 1) :])\nexcept ValueError:\n    v = 0\nsay('%s', v)",
+        "try:\n    log.info('%s', 1 / x[2].item())\nexcept ZeroDivisionError:\n    y = y + 1",
+        "try:\n    tag.shape\nexcept AttributeError as error:\n    log.info('%s', error)",
+    ],
+    "obstacle": [
+        *("torch._dynamo.graph_break()", "fail()", "kept.append(m)", "y = y + len(m)", "m = $text"),
+        *(
+            "log.setLevel(10 if log.level != 10 else 20)",
+            "kept.append($text)",
+            "items.append($number)",
+        ),
+        *("m = $text; log.error(m); raise KeyError(m)", "v = $number; say(f'{v}'); y = y + v"),
+    ],
+    "quiet": [
+        *("keep($number)", "record(f'{tag}.out', y)", "record(tag, n + 1)", "set_up()"),
+        *("box.calls += 1", "if $test:\n    y = y + 1", "if $step_test:\n    keep(n)"),
+        *("m = f'{tag} {x.shape}'; y = y + len(m)", "if not box.warned:\n    box.warned = True"),
+    ],
+}
+_BLOCKS = [
+    "def inner(x, y, m):\n    global PHASE, WARNED\n@\n    return y\ny = inner(x, y, 'inner')",
+    *("for index in range(2):\n@", "with torch.no_grad():\n@", "if x.dim():\n@"),
+]
+_HARD_BLOCKS = [
+    *("if log.isEnabledFor(10):\n@", "try:\n@\nfinally:\n    log.info('finally')"),
+    "try:\n@\nexcept KeyError:\n    log.error('failed %s', x)",
+    "try:\n    fail()\nexcept KeyError:\n@",
+]
+# The statements that each kind of program is drawn from.
+KINDS = {
+    "smooth": ["$call", "$call", "$update"],
+    "guards": ["$guard", "$guard", "$update"],
+    "branches": ["$branch", "$branch", "$branch", "$update"],
+    "helpers": ["$helper", "$helper", "$line", "$update"],
+    "once": ["$once", "$once", "$line"],
+    "state": ["$state", "$state", "$state", "$line", "$update"],
+    "arguments": ["$argument", "$argument", "$update"],
+    "mixed": ["$call", "$update", "$obstacle", "$obstacle", "$state", "$helper", "$branch"],
+    "quiet": ["$quiet", "$quiet", "$update"],
+}
+WITHOUT_BREAKS = ("smooth", "guards")
+
+
+def statements(kind, seed):
+    dice = random.Random(f"{kind} {seed}")
+
+    def expand(template):
+        return re.sub(r"\$(\w+)", lambda name: expand(dice.choice(TEMPLATES[name[1]])), template)
+
+    found = [expand(dice.choice(KINDS[kind])) for _ in range(dice.randint(2, 4))]
+    if dice.random() < 0.4:
+        blocks = _BLOCKS if kind in (*WITHOUT_BREAKS, "quiet") else _BLOCKS + _HARD_BLOCKS
+        start = dice.randrange(len(found))
+        inside = textwrap.indent("\n".join(found[start : start + 2]), "    ")
+        found[start : start + 2] = [dice.choice(blocks).replace("\n@", f"\n{inside}")]
+    return found
+
+
+def source(lines):
+    body = ["global PHASE, WARNED", "y, items, m = x * 2, [], 'start'", *lines, "return x + y"]
+    return "def step(x, n, rate, tag, other):\n" + textwrap.indent("\n".join(body), "    ")

@@ -1,0 +1,17 @@
+"""Generated programs give the same records and results compiled as eager. `compare` runs more."""
+
+import pytest
+from differential.compare import fault, observe
+from differential.programs import KINDS, source, statements
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_programs(kind):
+    for seed in range(12):
+        lines = statements(kind, seed)
+        assert fault(kind, lines) is None, source(lines)
+
+
+def test_the_programs_are_compiled_with_the_package():
+    seen = observe(["log.info('%s', y.sum().item())"], is_compiled=True)
+    assert (len(seen.graphs), seen.breaks, seen.events[0][1]) == (1, [], "-2.0")
