@@ -22,6 +22,8 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         update = self.linear(self.norm(x)).relu()
         self.log.debug("largest activation %s", update.max())
+        if not update.isfinite().all():
+            self.log.warning("%d values are not finite", (~update.isfinite()).sum())
         return x + update
 
 
