@@ -68,7 +68,7 @@ class Junctions:
                     depths[following] = depth + stack_effect(code[index], is_jump)
                     ways.setdefault(self.rank(following, index), following)
 
-        go_on(jump, 1)
+        go_on(jump, 1 + flow.keeps_tested_value(jump))
         while len(ways) > 1 and len(inside) < _LONGEST:
             index = ways.pop(min(ways))
             inside.add(index)

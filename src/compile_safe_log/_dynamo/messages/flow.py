@@ -78,6 +78,14 @@ class Flow:
             first -= 1
         return first
 
+    def keeps_tested_value(self, jump: int) -> bool:
+        return self._copies_for_test(jump - 1) or self._copies_for_test(jump - 2)
+
+    def _copies_for_test(self, index: int) -> bool:
+        following = [item.opname for item in self.code[index + 1 : index + 3]]
+        is_copy = (self.code[index].opname, self.code[index].arg) == ("COPY", 1)
+        return is_copy and next((n for n in following if n != "TO_BOOL"), "").startswith("POP_JUMP")
+
     def _follow(self, start: int) -> Uses:
         """How the statement ends that a value is part of."""
         index, top, position = start + 1, 0, 0
@@ -94,6 +102,9 @@ class Flow:
                 return Uses(variables=list(self._targets(index + 1)))
             if name in ("YIELD_VALUE", "RETURN_VALUE"):
                 return Uses(is_returned=is_on_top, is_other=not is_on_top)
+            if is_on_top and self._copies_for_test(index):
+                index += 1  # as in `a or b`: follow the copy
+                continue
             top += stack_effect(item)
             if top < position and name.startswith(_SINKS):
                 return self._sink(start, index)

@@ -1,0 +1,69 @@
+"""The departures from eager code that docs/deferral.md lists and that no other test shows."""
+
+import warnings
+
+import pytest
+import torch
+import wrapt
+from compile_support import journal, log, needs_torch, run
+
+import compile_safe_log
+
+
+@torch.library.custom_op("departures::say", mutates_args=())
+def say(x: torch.Tensor) -> torch.Tensor:
+    log.info("from the op")
+    return x.clone()
+
+
+say.register_fake(torch.empty_like)
+
+
+def test_records_come_after_what_the_graph_itself_says():
+    def step(x):
+        log.info("before the op")
+        return say(x)
+
+    assert run(step).messages[:2] == ["before the op", "from the op"]
+    assert run(step, backend="eager").messages[:2] == ["from the op", "before the op"]
+
+
+def test_a_once_per_place_warning_comes_again_after_a_recompilation():
+    def step(x):
+        warnings.warn("old", stacklevel=1)
+        return x + 1
+
+    compiled = torch.compile(step, backend="eager", fullgraph=True, dynamic=False)
+    with journal() as seen:
+        warnings.simplefilter("default")
+        for length in (1, 1, 2, 2):
+            compiled(torch.ones(length))
+    assert seen.messages == ["old", "old"]
+
+
+@wrapt.decorator
+def announced(wrapped, instance, args, kwargs):
+    log.warning("deprecated")
+    return wrapped(*args, **kwargs)
+
+
+@announced
+def double(x):
+    return x * 2
+
+
+@needs_torch("2.13")
+@pytest.mark.parametrize("skipped", [double, lambda x: torch.nn.functional.softmax(x)])
+def test_what_pytorch_skips_stays_skipped(skipped):
+    def step(x):
+        return skipped(x + 1)
+
+    def later_messages(**options):
+        messages = run(step, **options).messages
+        return messages[messages.index("") + 1 : -1]
+
+    assert later_messages()
+    assert run(lambda x: log.info("on") or x + 1, backend="eager").decisions
+    with_package = later_messages(backend="aot_eager")
+    compile_safe_log.uninstall()
+    assert with_package == later_messages(backend="aot_eager") == []
