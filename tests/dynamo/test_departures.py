@@ -33,7 +33,7 @@ def test_a_once_per_place_warning_comes_again_after_a_recompilation():
         warnings.warn("old", stacklevel=1)
         return x + 1
 
-    compiled = torch.compile(step, backend="eager", fullgraph=True, dynamic=False)
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=False)
     with journal() as seen:
         warnings.simplefilter("default")
         for length in (1, 1, 2, 2):

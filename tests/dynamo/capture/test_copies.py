@@ -100,6 +100,7 @@ def test_a_message_that_may_raise_under_try_is_computed_in_place():
     assert_faithful(step, lambda: [(torch.ones(1), "2"), (torch.ones(1), "auto")])
 
 
+@needs_torch("2.13")
 def test_the_text_of_an_exception_that_dynamo_simulates_is_pythons():
     def step(x):
         try:

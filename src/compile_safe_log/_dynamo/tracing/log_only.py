@@ -92,7 +92,7 @@ class Proof:
 
     def _count(self) -> tuple[int, ...]:
         output = self._tx.output
-        prints = sum(len(frame.debug_locals) for frame in frames_of(self._tx))
+        prints = sum(len(vars(frame).get("debug_locals", ())) for frame in frames_of(self._tx))
         return len(output.random_calls), len(output.side_effects.tensor_hooks), prints
 
 
