@@ -15,7 +15,9 @@ def test_a_library_is_one_row(monkeypatch):
     library = types.ModuleType("beacon")
     exec("class Beacon:\n def flash(self, text): pass", vars(library))
     monkeypatch.setitem(sys.modules, "beacon", library)
-    row = families.Family("beacon", ("beacon",), ("beacon:Beacon",), ("flash",))
+    row = families.Family(
+        "beacon", packages=("beacon",), classes=("beacon:Beacon",), methods=("flash",)
+    )
     monkeypatch.setattr(leaves, "FAMILIES", (*families.FAMILIES, row))
 
     class Custom(library.Beacon):

@@ -66,7 +66,7 @@ ONLY_LOG = [
     "if x[1].abs() < 2: log.info('%s', x.index_select(0, x[1:].long()))",
     "if x[1].abs() < 2: log.info('%s', x[x[1].long()])",
     "if (x > 5).any(): log.info('%s', x[x > 5].min())",
-    "if x[1] != 0: log.info('%s', torch.ones(1, dtype=torch.long) // x[1].long())",
+    "if x[1] != 0: log.info('%s', (x > 0).long() // x[1].long())",
 ]
 
 

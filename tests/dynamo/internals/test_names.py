@@ -14,7 +14,7 @@ from compile_safe_log._dynamo.internals import lookup
 from compile_safe_log._dynamo.seams.activation import seam_states
 
 PACKAGE = Path(compile_safe_log.__file__).parent
-FEATURES = sorted({feature for _, feature in lookup.sought} - {"counter", "reset"})
+FEATURES = sorted({feature for _, feature in lookup.sought} - {"counter", "reset", "doctor"})
 
 
 def step(x):

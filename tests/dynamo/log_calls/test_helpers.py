@@ -73,6 +73,7 @@ def test_a_method_that_raises_does_so_in_its_place_even_when_dropping():
         assert run(step, backend="eager").results == ["ValueError('not met')"] * 2
 
 
+@needs_torch("2.9")
 def test_a_wrapper_in_the_place_of_a_method_is_no_leaf(monkeypatch):
     seen, original = [], logging.Logger.info
 
@@ -180,7 +181,7 @@ def once(text):
     [
         lambda x: list(map(once, "ab")),
         lambda x: functools.partial(once, "partial")(),
-        lambda x: once(f"{x.shape[0]} rows"),
+        pytest.param(lambda x: once(f"{x.shape[0]} rows"), marks=needs_torch("2.9")),
     ],
 )
 def test_once_stays_once(say):

@@ -389,7 +389,7 @@ def test_helpers_added_to_the_class_or_an_instance(monkeypatch):
         notice_once.cache_clear()
         seen.clear()
 
-    assert_deferred(step, reset=reset)
+    assert_deferred(step, reset=reset, graphs=1 if torch.__version__ >= "2.9" else 2)
 
 
 def test_methods_that_do_not_log_are_left_alone(monkeypatch):

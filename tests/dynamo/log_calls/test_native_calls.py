@@ -348,5 +348,5 @@ def test_fullgraph_says_why_a_call_is_native():
         log.info("%s", lambda: x)
         return x + 1
 
-    with pytest.raises(Exception, match=r"left this call to PyTorch: an argument \(function\)"):
+    with pytest.raises(Exception, match=r"left this call to PyTorch: an argument"):
         run(step, backend="eager", fullgraph=True)

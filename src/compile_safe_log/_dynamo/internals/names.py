@@ -109,6 +109,7 @@ BuiltinException = _core(
 Builtin = _core(".variables:BuiltinVariable")
 BuiltinType = _core.since(2, 13)(".variables.builtin:BaseBuiltinVariable|.variables:TypeVariable")
 Function = _core(".variables:UserFunctionVariable", "fn")
+Polyfill = _core(".variables:PolyfilledFunctionVariable", "fn")
 Method = _core(".variables:UserMethodVariable")
 METHOD_FUNCTION = _core.member(Method, "im_func|fn")
 METHOD_SELF = _core.member(Method, "im_self|obj")

@@ -11,6 +11,8 @@ from compile_safe_log._dynamo.internals.lookup import Absent
 HAS_LAZY_GENERATORS = names.Generator is not Absent
 # Older releases keep a list of the exceptions being handled for each frame.
 HAS_EXCEPTION_STACK = names.ExceptionStack is not Absent
+# Older releases lose `self` when they call a method that is under `lru_cache`.
+BINDS_CACHED_METHODS = names.WrapperMethod is not Absent
 HAS_UNPACK_ITERABLE = names.unpack_iterable is not Absent
 HAS_FRAME_STRATEGIES = names.FrameResult is not Absent
 # Older releases trace every use of a `nested_compile_region`.

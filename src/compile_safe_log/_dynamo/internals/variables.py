@@ -84,7 +84,7 @@ def real_value(variable: object) -> Any:
         return UNKNOWN
     if is_a(found, names.Wrapper):
         return field(found, "wrapper_obj")
-    if is_a(found, names.Function):
+    if is_a(found, names.Function, names.Polyfill):
         return field(found, "fn")
     owner, name = named_attribute(found)
     if issubclass(type(kind := real_value(owner) if owner else None), type):
@@ -131,6 +131,8 @@ def store_field(effects: SideEffects, owner: Variable, name: str, value: Variabl
 def python_type(variable: Variable) -> type | None:
     if is_a(variable, names.BuiltinException):
         return field(variable, "exc_type")  # type: ignore[no-any-return]
+    if is_a(variable, names.Logger):
+        return type(field(variable, "value"))
     try:
         return variable.python_type()
     except NotImplementedError:

@@ -107,7 +107,7 @@ def attribute(
         is_ours = is_asked or bool(leaves.method_leaf(receiver, name))
         is_ours |= leaves.is_binder(receiver, name) or leaves.is_helper(receiver, name)
         is_ours |= state.is_kept_method(trace, owner, name)
-    if not is_ours:
+    if not is_ours and not targets.is_cached_method(trace, owner, name):
         return None
     # Dynamo's look-up on a tensor, a string or a plain logger cannot fail, so it can come late.
     if (receiver is UNKNOWN or is_logger) and not is_host(owner) and after is None:

@@ -9,7 +9,7 @@ import logging
 from types import FunctionType, MethodType
 from typing import Any
 
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names, releases, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
 from compile_safe_log._dynamo.internals.variables import (
     attribute_source,
@@ -24,7 +24,7 @@ from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_val
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import LRU_CACHE_WRAPPER
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence
+from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales
 from compile_safe_log._policy.leaves import Leaf
 
 
@@ -103,6 +103,15 @@ def member_of(receiver: object, name: str, after: type | None) -> tuple[Any, int
     return UNKNOWN, None
 
 
+def is_cached_method(trace: Trace, owner: Variable, name: str) -> bool:
+    """Whether this is a cached method that seems to log, on a release that cannot call one."""
+    if releases.BINDS_CACHED_METHODS or (real := real_value(owner)) is UNKNOWN:
+        return False
+    member, index = member_of(real, name, None)
+    is_cached = type(member) is LRU_CACHE_WRAPPER and index is not None
+    return is_cached and trace.part(Scales).of_callable(member, real) > Evidence.NONE
+
+
 def member_source(owner: Variable, name: str, index: int | None) -> Source:
     if owner.source is None or index is None:
         return attribute_source(owner.source, name)
@@ -120,12 +129,15 @@ def _of_attribute(
     args: list[Variable],
     kwargs: dict[str, Variable],
 ) -> Target | None:
-    receiver = receiver_value(owner)
+    is_cached = is_cached_method(trace, owner, name)
+    receiver = real_value(owner) if is_cached else receiver_value(owner)
     if receiver is UNKNOWN:
         return None
     if after is None and (leaf := leaves.method_leaf(receiver, name)):
         return Target(leaf.function, args, kwargs, owner, leaf, method_name=name, called_as=name)
-    if not (after or leaves.logger_under(receiver) or leaves.is_helper(receiver, name)):
+    if not (
+        is_cached or after or leaves.logger_under(receiver) or leaves.is_helper(receiver, name)
+    ):
         return None
     member, index = member_of(receiver, name, after)
     source = member_source(owner, name, index)
