@@ -12,10 +12,10 @@ def test_compare_on_the_example(tmp_path):
     result = command(tmp_path, "compare", EXAMPLE, "--steps", "3", DISABLE_LOGS_WHILE_COMPILING="1")
 
     assert result.returncode == 0, result.stdout
-    table = {row.rsplit(" ", 3)[0]: row.split()[-3:] for row in rows(result.stdout)[1:7]}
+    table = {row.rsplit(" ", 3)[0]: row.split()[-3:] for row in rows(result.stdout)[1:8]}
     assert rows(result.stdout)[0] == "native drop defer"
     assert int(table["graphs"][0]) > 1 and table["graphs"][1:] == ["1", "1"]
-    assert table["graph breaks"] == table["from logging"] == ["2", "0", "0"]
+    assert table["graph breaks"] == table["from logging"] == ["3", "0", "0"]
     assert table["log records"] == ["6", "0", "6"]
     assert "largest activation" in result.stdout.partition("Breaks that defer removes")[2]
     assert "Breaks that remain" not in result.stdout

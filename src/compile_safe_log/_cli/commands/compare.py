@@ -38,7 +38,7 @@ _ROWS: dict[str, Callable[[_Run], int]] = {
     "graph breaks": lambda run: len(run.report.breaks),
     "  from logging": lambda run: len(run.report.logging_breaks),
     "recompilations": lambda run: run.report.times_recompiled,
-    "  from logging ": lambda run: sum(e.count for e in run.report.recompilations if e.is_logging),
+    "  due to logging": lambda run: sum(e.count for e in run.report.recompilations if e.is_logging),
     "frames left to eager": lambda run: run.report.frames_left_to_eager,
     "log records": lambda run: run.records,
 }
