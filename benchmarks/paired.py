@@ -24,9 +24,11 @@ from compiled import mlp, tables, targets, worker
 from compiled.contenders import BY_HAND, DELETED, UNCHANGED
 
 import compile_safe_log
+from compile_safe_log._dynamo.devices import stand_in
 
 _TURN_SECONDS = 0.002
 _COLUMNS = ["line", "limit", "limit (µs)", "defer / limit", "drop / deleted", "deleted / itself"]
+_COLUMNS += ["reads: eager", "defer"]
 # The second `deleted` is the control: its ratio to the first is the noise.
 _FORMS = {
     "deleted": DELETED,
@@ -41,7 +43,8 @@ def compile_all(kind: str, size: str, backend: str, folder: Path) -> dict[str, C
     width, batch = next(rest for name, *rest in mlp.SIZES if name == size)
     line, x, weights, steps = mlp.LINES[kind], torch.randn(batch, width), None, {}
     for name, form in _FORMS.items():
-        if form == BY_HAND and not line.is_enabled:
+        # A writer has no logger's name, by which a rule could drop it for one contender.
+        if (form == BY_HAND and not line.is_enabled) or (name == "drop" and line.setup):
             continue
         source = mlp.with_a_line_per_block(line, form)
         module = mlp.load(source, folder, f"mlp_{kind}_{name.replace('-', '_')}")
@@ -75,11 +78,24 @@ def take_turns(steps: dict[str, Callable], rounds: int) -> dict[str, list[float]
     return seconds
 
 
+def count_reads(kind: str, folder: Path) -> list[str]:
+    """How often a step would read a GPU, in eager code and deferred. The CPU stands in for it."""
+    module = mlp.load(
+        mlp.with_a_line_per_block(mlp.LINES[kind], UNCHANGED), folder, f"reads_{kind}"
+    )
+    model, x = module.MLP(8).requires_grad_(False), torch.ones(1, 8)
+    with stand_in.ReadCounter() as eager:
+        module.step(model, x)
+    with stand_in.counting_reads("cpu") as deferred:
+        module.step(torch.compile(model, backend="eager", fullgraph=True), x)
+    return [str(len(reads)) for reads in (eager.sizes, deferred)]
+
+
 def row(kind: str, seconds: dict[str, list[float]]) -> list[str]:
     limit = "by-hand" if "by-hand" in seconds else "deleted"
     pairs = ("defer", limit), ("drop", "deleted"), ("control", "deleted")
-    ratios = (targets.ratio(seconds[name], seconds[baseline]) for name, baseline in pairs)
-    cells = (f"{r['median']:.3f} ({r['low']:.2f}-{r['high']:.2f})" for r in ratios)
+    ratios = (targets.ratio(seconds.get(name, []), seconds[baseline]) for name, baseline in pairs)
+    cells = (f"{r['median']:.3f} ({r['low']:.2f}-{r['high']:.2f})" if r else "-" for r in ratios)
     return [kind, limit, f"{1e6 * statistics.median(seconds[limit]):.0f}", *cells]
 
 
@@ -104,7 +120,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         for kind in args.lines or mlp.LINES:
             steps = compile_all(kind, args.size, args.backend, Path(folder))
-            rows.append(row(kind, take_turns(steps, args.rounds)))
+            rows.append(row(kind, take_turns(steps, args.rounds)) + count_reads(kind, Path(folder)))
     print(tables.table(_COLUMNS, rows))
 
 

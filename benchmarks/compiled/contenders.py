@@ -20,11 +20,18 @@ def _methods(owner) -> dict[str, Callable]:
 
 
 def _ignore():
-    torch._dynamo.config.ignore_logger_methods.update(_methods(logging.Logger).values())
+    config = torch._dynamo.config
+    is_renamed = hasattr(config, "ignore_logging_functions")
+    ignored = config.ignore_logging_functions if is_renamed else config.ignore_logger_methods
+    ignored.update(_methods(logging.Logger).values())
 
 
-def reorderable(logger: logging.Logger) -> types.SimpleNamespace:
-    """A stand-in for a logger. PyTorch reorders plain functions only, never a logger's methods."""
+def reorderable(logger: logging.Logger) -> logging.Logger | types.SimpleNamespace:
+    """A logger whose calls PyTorch reorders. Before 2.16 it does that for plain functions only."""
+    if torch.__version__ >= "2.16.0.dev0":
+        methods = _methods(logging.Logger).values()
+        torch._dynamo.config.reorderable_logging_functions.update(methods)
+        return logger
 
     def as_function(method):
         return torch.compiler.disable(lambda *arguments: method(*arguments))
@@ -49,8 +56,8 @@ CONTENDERS = {
     "deleted": Contender("a limit: the log lines removed from the source", DELETED),
     "by-hand": Contender("a limit: the values returned from the graph, then logged", BY_HAND),
     "plain": Contender("torch.compile as it comes"),
-    "ignore": Contender("PyTorch's ignore_logger_methods", prepare=_ignore),
-    "reorder": Contender("PyTorch's reorderable_logging_functions, around the logger", REORDERABLE),
+    "ignore": Contender("PyTorch's ignore_logging_functions", prepare=_ignore),
+    "reorder": Contender("PyTorch's reorderable_logging_functions", REORDERABLE),
     "custom-op": Contender("a hand-written custom op that logs (MLP only)", CUSTOM_OP),
     "drop": Contender("this package", prepare=lambda: compile_safe_log.install("drop")),
     "defer": Contender("this package", prepare=lambda: compile_safe_log.install("defer")),

@@ -14,6 +14,7 @@ class Line(NamedTuple):
     value: str | None = "x.mean()"
     is_enabled: bool = True
     """False if it is known to be silent without looking at a tensor."""
+    setup: str = ""
 
 
 SIZES = ("small", 64, 8), ("large", 512, 256)
@@ -27,6 +28,11 @@ LINES = {
     "interval": Line(
         'if clock.step % 100 == 0: log.info(f"mean {VALUE.item():.4f}")', is_enabled=False
     ),
+    "writer": Line(
+        'writer.add_scalar("mean", VALUE, clock.step)',
+        setup="from torch.utils.tensorboard import SummaryWriter\n"
+        'writer = SummaryWriter(__file__ + ".events", max_queue=10**6)',
+    ),
 }
 
 _SOURCE = """\
@@ -38,6 +44,7 @@ from torch import nn
 
 log = logging.getLogger("mlp")
 clock = types.SimpleNamespace(step=1)
+{setup}
 {definitions}
 
 class Block(nn.Module):
@@ -68,6 +75,7 @@ def step(model, x):
 """
 
 _SILENT = {
+    "setup": "",
     "definitions": "",
     "block_end": "return x",
     "model_start": "pass",
@@ -109,7 +117,7 @@ def with_a_line_per_block(line: Line, form: str) -> str:
             f"        {later}\n    return x",
         },
     }[form]
-    return _SOURCE.format(**_SILENT | parts)
+    return _SOURCE.format(**_SILENT | parts | {"setup": line.setup})
 
 
 def with_many_calls(calls: int, form: str) -> str:

@@ -18,14 +18,22 @@ def _frozen(model):
 
 def gpt2(batch):
     """A training step. The default loss is announced with warning_once."""
+    return _training(_tokens(batch), vocab_size=VOCABULARY, n_embd=WIDTH, n_head=HEADS, n_layer=2)
+
+
+def gpt2_124m(batch):
+    """A training step of GPT-2 124M on 128 tokens, with the same warning_once."""
+    return _training(_tokens(batch, 128))
+
+
+def _training(ids, **sizes):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(vocab_size=VOCABULARY, n_embd=WIDTH, n_head=HEADS, n_layer=2)
+    config = GPT2Config(**sizes)
     config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0  # so that results compare
     config.bos_token_id = config.eos_token_id = 1
     model = GPT2LMHeadModel(config).train()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    ids = _tokens(batch)
     mask = torch.ones_like(ids)
 
     def step(compiled):
@@ -52,6 +60,26 @@ def llama(batch):
     model, ids = _frozen(LlamaForCausalLM(config)), _tokens(batch)
     model(ids, output_hidden_states=True, use_cache=False)  # its one-time set-up takes a lock
     return model, lambda compiled: compiled(ids, output_attentions=True, use_cache=False).logits
+
+
+def llama_134m(batch):
+    """A step decodes 8 tokens, one at a time, with a static cache and the same warning_once."""
+    from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+    config = LlamaConfig(
+        hidden_size=768, intermediate_size=2048, num_attention_heads=12, num_hidden_layers=12
+    )
+    model, cache = _frozen(LlamaForCausalLM(config)), StaticCache(config, max_cache_len=128)
+    tokens = [_tokens(batch, 1) for _ in range(8)]
+    model(tokens[0], past_key_values=cache, output_hidden_states=True)  # sets up the cache too
+
+    def step(compiled):
+        cache.reset()
+        for token in tokens:
+            logits = compiled(token, past_key_values=cache, output_attentions=True).logits
+        return logits
+
+    return model, step
 
 
 def bart(batch):

@@ -68,6 +68,15 @@ _MODELS = {
 }
 
 
+def _model(builder, batch, modules, size=""):
+    return Workload(
+        f"{size}batch {batch}. {builder.__doc__}",
+        functools.partial(_build_model, builder, batch, modules[-1]),
+        (UNCHANGED, DELETED, BY_HAND, REORDERABLE),
+        modules,
+    )
+
+
 def _workloads():
     for size, width, batch in mlp.SIZES:
         for kind, line in mlp.LINES.items():
@@ -81,13 +90,10 @@ def _workloads():
             yield f"mlp-{kind}-{size}", workload
     for builder, modules in _MODELS.items():
         for size, batch in (("small", 1), ("large", 32)):
-            workload = Workload(
-                f"width {models.WIDTH}, batch {batch}. {builder.__doc__}",
-                functools.partial(_build_model, builder, batch, modules[-1]),
-                (UNCHANGED, DELETED, BY_HAND, REORDERABLE),
-                modules,
-            )
+            workload = _model(builder, batch, modules, f"width {models.WIDTH}, ")
             yield f"{builder.__name__}-{size}", workload
+    yield "real-gpt2", _model(models.gpt2_124m, 1, _MODELS[models.gpt2])
+    yield "real-llama", _model(models.llama_134m, 1, _MODELS[models.llama])
     for calls in (1, 10, 100, 1000):
         write = functools.partial(mlp.with_many_calls, calls)
         description = f"the small MLP, then {calls} of log.info with a number and a tensor"

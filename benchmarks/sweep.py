@@ -1,0 +1,161 @@
+"""Train every causal LM of transformers for two steps, shrunk and with checkpointing: eagerly,
+with plain torch.compile, and with the package. Count graphs, and compare records and losses.
+
+python benchmarks/sweep.py                 all of them
+python benchmarks/sweep.py --sample 20     a random sample, the same on every run
+python benchmarks/sweep.py llama gpt2
+"""
+
+import argparse
+import collections
+import contextlib
+import logging
+import math
+import multiprocessing
+import os
+import random
+import sys
+
+import torch
+import transformers
+from compiled import tables, worker
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as MODELS
+
+import compile_safe_log
+
+_SIZES = {
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_experts_per_tok top_k",
+    4: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts",
+    1: "n_group topk_group",
+    16: "head_dim rotary_dim",
+    64: "hidden_size n_embd d_model emb_dim embedding_size word_embed_proj_dim",
+    128: "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim n_inner "
+    "decoder_ffn_dim encoder_ffn_dim ffn_hidden_size",
+}
+_MOST_PARAMETERS = 50_000_000
+_COLUMNS = ["model", "plain: graphs", "package: graphs", "its breaks", "of them logging"]
+_COLUMNS += ["records", "losses"]
+
+
+def shrink(config: transformers.PretrainedConfig) -> None:
+    values = vars(config)
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, value in values.items():
+        if isinstance(value, transformers.PretrainedConfig):
+            shrink(value)
+        elif isinstance(value, list) and len(value) == layers:
+            values[name] = [value[0], value[-1]]
+        elif type(value) is float and ("dropout" in name or name.endswith(("pdrop", "layerdrop"))):
+            values[name] = 0.0  # so that losses compare
+    for size, names in _SIZES.items():
+        values.update({name: size for name in names.split() if type(values.get(name)) is int})
+
+
+def train(name: str, way: str, backend: str) -> dict:
+    config = transformers.AutoConfig.for_model(name)
+    shrink(config)
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"{size:,} parameters after shrinking")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids = torch.randint(4, 100, (2, 16))
+    sink, log = worker.Sink(), logging.getLogger("transformers")
+    log.handlers, log.propagate, sink.kept = [sink], False, []
+    if way == "package":
+        compile_safe_log.install("defer")
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    step = model if way == "eager" else torch.compile(model, backend=backend)
+    losses = []
+    with compile_safe_log.count_graph_breaks() as report:
+        for _ in range(2):
+            loss = step(input_ids=ids, labels=ids).loss
+            loss.backward()
+            losses.append(loss.item())
+    return {
+        "graphs": report.graphs,
+        "is_whole": (report.graphs, report.breaks, report.fallbacks) == (1, [], []),
+        "breaks": len(report.breaks),
+        "logging": len(report.logging_breaks),
+        "records": sink.kept,
+        "losses": losses,
+    }
+
+
+def _train_quietly(*arguments) -> dict:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        return train(*arguments)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".strip().splitlines()[0][:80]}
+
+
+def in_own_process(name: str, way: str, backend: str, timeout: int) -> dict:
+    """So that no `warning_once` has been spent, and no crash ends the sweep."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        try:
+            return pool.apply_async(_train_quietly, (name, way, backend)).get(timeout)
+        except multiprocessing.TimeoutError:
+            return {"error": f"no answer in {timeout} s"}
+
+
+def row(name: str, eager: dict, plain: dict, package: dict) -> list[str]:
+    graphs = [str(run.get("error") or run["graphs"]) for run in (plain, package)]
+    if "error" in package:
+        return [name, *graphs, *["-"] * 4]
+    common = collections.Counter(eager["records"]) & collections.Counter(package["records"])
+    extra = len(package["records"]) - common.total()
+    records = f"{common.total()}/{len(eager['records'])}" + f", {extra} WRONG" * bool(extra)
+    pairs = zip(eager["losses"], package["losses"], strict=True)
+    losses = "same" if all(math.isclose(*pair, rel_tol=1e-3) for pair in pairs) else "DIFFER"
+    return [name, *graphs, str(package["breaks"]), str(package["logging"]), records, losses]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", help="model types, such as llama")
+    parser.add_argument("--sample", type=worker.positive, metavar="N")
+    parser.add_argument("--backend", default="eager", help="the default is enough to count graphs")
+    parser.add_argument("--timeout", type=worker.positive, default=300, metavar="SECONDS")
+    args = parser.parse_args()
+    if unknown := [name for name in args.models if name not in MODELS]:
+        parser.error(f"{unknown[0]!r} is none of: {', '.join(MODELS)}")
+    names = sorted(args.models or MODELS)
+    if args.sample:
+        names = sorted(random.Random(0).sample(names, len(names))[: args.sample])
+
+    worker.warm_up("cpu", args.backend)
+    rows, left_out, whole = [], [], collections.Counter()
+    for number, name in enumerate(names, start=1):
+        print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
+        with contextlib.suppress(ImportError):  # the eager run reports it
+            getattr(transformers, MODELS[name])  # imported once, for all that are forked
+        eager = in_own_process(name, "eager", args.backend, args.timeout)
+        if "error" in eager:
+            left_out.append(f"- {name}: {eager['error']}")
+            continue
+        runs = {
+            w: in_own_process(name, w, args.backend, args.timeout) for w in ("plain", "package")
+        }
+        whole.update(way for way, run in runs.items() if run.get("is_whole"))
+        rows.append(row(name, eager, *runs.values()))
+        print("   ", " | ".join(rows[-1]), file=sys.stderr, flush=True)
+    print(tables.table(_COLUMNS, rows))
+    print(
+        f"\nOne graph and no break, out of {len(rows)}: "
+        f"{whole['plain']} plain, {whole['package']} with the package."
+    )
+    if left_out:
+        print("\nLeft out, because eager code fails on the shrunk model:\n", *left_out, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
