@@ -71,12 +71,12 @@ def llama_134m(batch):
     )
     model, cache = _frozen(LlamaForCausalLM(config)), StaticCache(config, max_cache_len=128)
     tokens = [_tokens(batch, 1) for _ in range(8)]
-    model(tokens[0], past_key_values=cache, output_hidden_states=True)  # sets up the cache too
+    model(tokens[0], cache=cache, output_hidden_states=True)  # sets up the cache too
 
     def step(compiled):
         cache.reset()
         for token in tokens:
-            logits = compiled(token, past_key_values=cache, output_attentions=True).logits
+            logits = compiled(token, cache=cache, output_attentions=True).logits
         return logits
 
     return model, step
