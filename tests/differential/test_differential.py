@@ -1,5 +1,7 @@
 """Generated programs give the same records and results compiled as eager. `compare` runs more."""
 
+import collections
+
 import pytest
 from differential.compare import fault, observe
 from differential.programs import KINDS, source, statements
@@ -7,9 +9,11 @@ from differential.programs import KINDS, source, statements
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_generated_programs(kind):
+    excused = collections.Counter()
     for seed in range(12):
         lines = statements(kind, seed)
-        assert fault(kind, lines) is None, source(lines)
+        assert fault(kind, lines, excused) is None, source(lines)
+    assert excused.total() <= 2, "too few programs were compared"
 
 
 def test_the_programs_are_compiled_with_the_package():

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import pprint
+import re
 import time
 
 import numpy as np
@@ -264,10 +265,10 @@ def test_a_value_that_the_program_stores():
 @pytest.mark.parametrize("message", ["x.item()", "f'{x:.2f}'", "'%d %d' % (x.sum(),)"])
 def test_a_message_that_cannot_be_built_raises_as_in_eager_code(message):
     step = define(["log.info('before')", f"log.info({message})", "x.add_(1)", "return x"])
-    with pytest.raises((RuntimeError, TypeError)):
+    with pytest.raises((RuntimeError, TypeError)) as eager:
         step(torch.ones(3))
     x = torch.ones(3)
-    with pytest.raises((RuntimeError, TypeError)):
+    with pytest.raises((RuntimeError, TypeError), match=re.escape(str(eager.value)[-20:])):
         torch.compile(step, backend="eager")(x)
     assert x.tolist() == [1, 1, 1]
 
