@@ -291,6 +291,11 @@ def test_a_clock_or_a_memory_figure_is_free_unless_its_call_is_made(gauge):
     assert "Measure around the compiled call." in [decision.advice for decision in got.decisions]
 
 
+def test_a_format_that_fails_under_try_is_caught_in_its_place():
+    step = define(["try: log.info(f'{x:.2f}')", "except TypeError: return x - 1", "return x + 1"])
+    assert_faithful(step, why="formatting its message")
+
+
 def test_the_graph_holds_no_synchronisation():
     step = define(["log.info(f'{x.sum().item()} {x.tolist()} {float(x[0])}')", "return x + 1"])
     graph = run(step, backend="eager", fullgraph=True).graphs[0]

@@ -38,6 +38,7 @@ from compile_safe_log._plan.nodes import (
     helper_call,
     method_call,
 )
+from compile_safe_log._plan.text import try_out
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.operations import Kind, pure_function
@@ -141,9 +142,19 @@ class Capture:
         if is_a(variable, names.SymNumber):
             return tensor_copies.copy_number(self.trace, self.tx, variable)
         if is_a(variable, names.PutOffText):
-            template = Attribute(Literal(field(variable, "format_string")), "format")
-            return self.call(template, field(variable, "sym_args"), field(variable, "sym_kwargs"))
+            return self._text(variable)
         return self._object(variable)
+
+    def _text(self, variable: Variable) -> Node:
+        """Text that Dynamo has put off, without finding out whether it can be formatted."""
+        template = Attribute(Literal(field(variable, "format_string")), "format")
+        text = self.call(template, field(variable, "sym_args"), field(variable, "sym_kwargs"))
+        try:
+            if nodes.refusal_in(text) is None:
+                try_out(text)
+        except Exception:
+            return Refused(refusals.cannot_format())
+        return text
 
     def _is_written(self, fake: object, since: Any) -> bool:
         return purity.is_written_since(self.trace.output, since, [fake])

@@ -37,10 +37,6 @@ def current_root() -> Translator | None:
         return None
 
 
-def breaks_are_errors(tx: Translator) -> bool:
-    return bool(tx.output.root_tx.one_graph or vars(tx).get(names.ERROR_ON_BREAK))
-
-
 def is_exporting(tx: Translator) -> bool:
     return tx.export or (releases.HAS_IS_EXPORTING and torch.compiler.is_exporting())
 

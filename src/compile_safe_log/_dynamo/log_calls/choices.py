@@ -79,7 +79,7 @@ def is_ignored(function: object, receiver: object) -> bool:
     """Whether the user, or DeepSpeed, has told PyTorch to ignore this callable."""
     ignored = getattr(names.config, names.IGNORED_FUNCTIONS)
     with contextlib.suppress(TypeError):  # it cannot be hashed
-        return function in ignored or any(
+        return (bool(ignored) and function in ignored) or any(
             getattr(item, "__func__", UNKNOWN) is function and item.__self__ is receiver
             for item in ignored
         )
