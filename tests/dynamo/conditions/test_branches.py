@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import textwrap
 import warnings
 
@@ -53,7 +54,11 @@ ONLY_LOG = [
     "if 0.5 < x.mean().item() < 10: log.info('usual')",
     "if not 0.5 < x.mean() < 10: log.info('unusual')",
     "if 0 in x: log.info('a zero')",
-    "if any(t.isnan().any() for t in (x, -x)): log.info('NaN')",
+    "if any([t.isnan().any() for t in (x, -x)]): log.info('NaN')",
+    pytest.param(
+        "if any(t.isnan().any() for t in (x, -x)): log.info('NaN')",
+        marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="it is a loop with a break"),
+    ),
     "def reason():\n  return 'NaN' if x.isnan().any() else None\nif why := reason(): log.info(why)",
     "x.sum() > 3 and log.info('large')",
     "for i in range(3):\n  if x[0] > i: continue\n  log.info('turn %d', i)",
