@@ -255,9 +255,10 @@ def test_dropping_leaves_the_random_stream_as_it_is():
     def step(x):
         pooled = torch.nn.functional.fractional_max_pool2d(x.expand(1, 3, 3), 2, output_size=1)
         log.info("%s", pooled)
+        log.info(f"{torch.rand(2).sum().item()}")
         return x + torch.rand(3)
 
-    assert_dropped(step)
+    assert_dropped(step, backend="aot_eager")
 
 
 def test_an_is_enabled_for_that_pytorch_ignores_stays_ignored():

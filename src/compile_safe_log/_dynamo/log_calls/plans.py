@@ -10,7 +10,7 @@ from compile_safe_log._dynamo.conditions import outcomes, state
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.log_calls import stale_reads, writers
 from compile_safe_log._dynamo.messages import late_text
-from compile_safe_log._dynamo.tracing import tensor_copies
+from compile_safe_log._dynamo.tracing import random_draws, tensor_copies
 from compile_safe_log._dynamo.tracing.call_stack import place_of
 from compile_safe_log._dynamo.tracing.guards import guard
 from compile_safe_log._dynamo.tracing.trace import Stage, Trace
@@ -45,6 +45,8 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
         tensor_copies.borrow_host_inputs(trace)
         late_writes.check(trace, steps)
         steps = trace.part(Writes).bracket(trace, tx, steps)
+    if trace.decisions and trace.memory.stage is Stage.WHOLE:
+        steps += random_draws.keep(trace, tx, inputs_of(steps))
     if trace.is_saved and trace.has_logged:
         steps.insert(0, Step(helper_call("check_rules", Literal(str(trace.rules))), place_of(tx)))
     for item in inputs_of(steps):
