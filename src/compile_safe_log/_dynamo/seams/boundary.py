@@ -56,6 +56,7 @@ def _attempt(original: Original, root: Translator) -> None:
     trace = begin_trace(root)
     if trace is not None:
         trace.has_guards = not trace.is_saved and compilation.keeps_every_guard()
+        trace.may_be_loaded = trace.is_saved or compilation.is_ahead_of_time()
     try:
         original()
     except Exception as error:

@@ -9,7 +9,7 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._settings.mode_rules import current_rules, is_strict
 
-_keeps_guards = contextvars.ContextVar("keeps_guards", default=False)
+_keeps_guards = contextvars.ContextVar[bool | None]("keeps_guards", default=None)
 
 
 def patch(patches: Patches) -> None:
@@ -18,7 +18,12 @@ def patch(patches: Patches) -> None:
 
 def keeps_every_guard() -> bool:
     """False under a guard filter, and for ways of compiling that do not pass through here."""
-    return _keeps_guards.get()
+    return bool(_keeps_guards.get())
+
+
+def is_ahead_of_time() -> bool:
+    """`aot_compile` traces a function without passing through here, and names no package."""
+    return _keeps_guards.get() is None
 
 
 def _convert(original: Original, _: object, __: object, ___: object, hooks: object) -> Any:

@@ -56,6 +56,7 @@ class Trace:
         self.memory = memory_of(output.root_tx)
         self.is_one_graph = output.root_tx.one_graph
         self.is_saved = translators.is_saved(output)
+        self.may_be_loaded = False  # by a process with other settings
         self.has_guards = False  # whether a guard that is a Python function is sure to be checked
         self.steps: list[Step] = []
         self.condition: Node | None = None  # under which the code that is being traced runs
