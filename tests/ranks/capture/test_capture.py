@@ -394,14 +394,14 @@ def test_compiled_code_still_defers_its_calls(tmp_path):
             events.warning("<structlog>")
             return x + 1
 
-        @torch.compile(backend="eager")
-        def broken(x):
+        @torch.compile(backend="eager", fullgraph=True)
+        def write(x):
             sys.stdout.write("<write>\\n")
             return x + 1
 
         with compile_safe_log.count_graph_breaks() as report:
-            broken(step(torch.ones(2)))
-        assert report.graphs == 2 and len(report.breaks) == 1, report
+            write(step(torch.ones(2)))
+        assert report.graphs == 2 and not report.breaks, report
     """
     run(tmp_path, body, WORLD_SIZE="1")
     stored = [each for each in records(tmp_path / "logs")[0] if "<" in each["message"][:60]]
