@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -18,6 +19,9 @@ for name in list(os.environ):
         del os.environ[name]
 # Else the error boundary would hide every bug.
 os.environ["COMPILE_SAFE_LOG_STRICT"] = "1"
+
+# A shell's background job ignores Ctrl-C, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
