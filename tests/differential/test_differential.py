@@ -19,3 +19,7 @@ def test_generated_programs(kind):
 def test_the_programs_are_compiled_with_the_package():
     seen = observe(["log.info('%s', y.sum().item())"], is_compiled=True)
     assert (len(seen.graphs), seen.breaks, seen.events[0][1]) == (1, [], "-2.0")
+
+
+def test_a_loggers_own_count_goes_up_although_the_model_reads_it():
+    assert fault("mixed", ["y = y * own.count", "y = x.view(3)", "own.warning('w')"]) is None
