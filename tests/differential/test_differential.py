@@ -23,3 +23,9 @@ def test_the_programs_are_compiled_with_the_package():
 
 def test_a_loggers_own_count_goes_up_although_the_model_reads_it():
     assert fault("mixed", ["y = y * own.count", "y = x.view(3)", "own.warning('w')"]) is None
+
+
+def test_a_guard_that_returns_from_an_except_block():
+    guard = "    if torch.equal(x, y):\n        log.warning('%s', n)\n        return x + y"
+    handler = "try:\n    fail()\nexcept KeyError:\n    y = own.tap(y)\n"
+    assert fault("mixed", [handler + guard]) is None

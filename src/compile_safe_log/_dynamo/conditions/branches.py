@@ -184,6 +184,8 @@ class _Fork:
             self.give_up(
                 "raises an exception" if "RAISE" in instruction.opname else "leaves the function"
             )
+        if instruction.opname == "POP_EXCEPT":  # all ways share Dynamo's one stack of exceptions
+            self.give_up("leaves an `except` block")
         self._instructions_left -= 1
         if not self._instructions_left or (way.rank[0] % 1 and instruction.opname != "FOR_ITER"):
             self.give_up("goes round a loop for as long as the data says")
