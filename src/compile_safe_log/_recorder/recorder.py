@@ -19,6 +19,7 @@ from zlib import crc32
 from compile_safe_log._ranks.identity import launchers, lifetime, placement, processes
 from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
+from compile_safe_log._ranks.writing.quick_handler import QuickHandler
 from compile_safe_log._recorder.lineage import lineage
 from compile_safe_log._recorder.ring.layout import NAME_LIMIT
 from compile_safe_log._recorder.ring.short_text import describe_fields, describe_record
@@ -84,7 +85,7 @@ class _Site:
         self.step = int(counted)
 
 
-class FlightRecorder(logging.Handler, lifetime.Listener):
+class FlightRecorder(QuickHandler, lifetime.Listener):
     """Keep the last `capacity` log records and spans in `log_dir`, even through a SIGKILL.
 
     `compile-safe-log diagnose` reads the files. Text beyond 448 bytes an entry is cut and marked.
@@ -189,13 +190,6 @@ class FlightRecorder(logging.Handler, lifetime.Listener):
     def span(self, name: str, /, **fields: object) -> Span:
         """A context manager that records an entry, and retires it on the way out."""
         return Span(self, name, fields)
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        if self.filters:
-            return super().handle(record)
-        with self.lock:  # type: ignore[union-attr]  # as the base class does, in fewer calls
-            self.emit(record)
-        return True
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

@@ -19,6 +19,7 @@ from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.identity.placement import stamp
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
 from compile_safe_log._ranks.writing.formatter import RankFormatter
+from compile_safe_log._ranks.writing.quick_handler import QuickHandler
 from compile_safe_log._settings import ranks as settings
 from compile_safe_log._settings.ranks import RankList, RanksLike
 from compile_safe_log._terminal import printable, warn
@@ -31,7 +32,7 @@ _GRACE_SECONDS = 1.0
 _RESTORED_BYTES = 16_000_000  # the rest may have been deleted to make room
 
 
-class RankFileHandler(logging.Handler, lifetime.Listener):
+class RankFileHandler(QuickHandler, lifetime.Listener):
     """Write this process's records to `log_dir/rank<r>.run<n>.<token>.log`.
 
     Files of earlier launches move to `log_dir/run_<k>/`. Only the listed `ranks` write. With
@@ -81,13 +82,6 @@ class RankFileHandler(logging.Handler, lifetime.Listener):
         self._torn = self._warned = self._busy = False
         self._next_check = 0.0
         self._deleted_at: float | None = None
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        if self.filters:
-            return super().handle(record)
-        with self.lock:  # type: ignore[union-attr]  # as the base class does, in fewer calls
-            self.emit(record)
-        return True
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

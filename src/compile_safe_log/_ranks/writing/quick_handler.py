@@ -1,0 +1,16 @@
+"""The base of the handlers that every record of a job goes through."""
+
+from __future__ import annotations
+
+import logging
+
+
+class QuickHandler(logging.Handler):
+    """Does what `logging.Handler` does for a record, in fewer calls."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        if self.filters:
+            return super().handle(record)
+        with self.lock:  # type: ignore[union-attr]
+            self.emit(record)
+        return True
