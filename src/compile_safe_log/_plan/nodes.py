@@ -145,11 +145,12 @@ class Step(Slot):
     views: Sequence[tuple[Any, Any]] = ()
     # For a value that depends on a branch: that branch, and what to say if the program uses it.
     objection: tuple[tuple[int, int], Refusal] | None = None
+    operands: Sequence[Slot] = field(init=False, repr=False)  # the slots in `value`
     live_inputs: Sequence[Input] = field(init=False)
     refusal: Refusal | None = field(init=False)
 
     def __post_init__(self) -> None:
-        slots = list(slots_in(self.value))
+        slots = self.operands = list(slots_in(self.value))
         self.refusal = refusal_in(self.value)
         self.has_tensor = any(slot.has_tensor for slot in slots)
         self.is_inert = all(slot.is_inert for slot in slots)
@@ -160,9 +161,9 @@ class Step(Slot):
         scope, line = self.path[-1]
         return f"{scope.filename}:{line}: {self.preview}"
 
-    def reads(self) -> Iterator[Slot]:
-        surroundings = (node for node in (self.handling, self.context) if node is not None)
-        return slots_in(self.value, *surroundings, *self.conditions)
+    def reads(self) -> Sequence[Slot]:
+        around = [*filter(None, (self.handling, self.context)), *self.conditions]
+        return [*self.operands, *slots_in(*around)] if around else self.operands
 
 
 def walk(*roots: Node) -> Iterator[Node]:
@@ -186,7 +187,7 @@ def ingredients(step: Step) -> set[Step]:
     """A step, and the steps that its value is computed from."""
     found, queue = {step}, [step]
     while queue:
-        parts = {slot for slot in slots_in(queue.pop().value) if isinstance(slot, Step)} - found
+        parts = {slot for slot in queue.pop().operands if isinstance(slot, Step)} - found
         found |= parts
         queue += parts
     return found

@@ -54,6 +54,16 @@ class Target:
         return (dict(zip(positions, self.args, strict=False)) | self.kwargs).get(parameter)
 
 
+class _Leaves(dict[tuple[int, str], tuple[object, Leaf | None]]):
+    """Proving a method unmodified is slow, and no real object changes during a trace."""
+
+    def of_method(self, receiver: object, name: str) -> Leaf | None:
+        if (key := (id(receiver), name)) not in self:
+            # The receiver is held, so that no other object gets its id.
+            self[key] = receiver, leaves.method_leaf(receiver, name)
+        return self[key][1]
+
+
 def find(
     trace: Trace,
     tx: Translator,
@@ -133,7 +143,7 @@ def _of_attribute(
     receiver = real_value(owner) if is_cached else receiver_value(owner)
     if receiver is UNKNOWN:
         return None
-    if after is None and (leaf := leaves.method_leaf(receiver, name)):
+    if after is None and (leaf := trace.part(_Leaves).of_method(receiver, name)):
         return Target(leaf.function, args, kwargs, owner, leaf, method_name=name, called_as=name)
     if not (
         is_cached or after or leaves.logger_under(receiver) or leaves.is_helper(receiver, name)
