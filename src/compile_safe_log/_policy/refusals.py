@@ -43,10 +43,10 @@ def unsupported_state(name: str) -> Refusal:
     )
 
 
-def lost_write(name: str) -> Refusal:
+def lost_write(name: str, advice: str) -> Refusal:
     return Refusal(
         f"the compiled code changes a {name}, which PyTorch does only where the graph breaks",
-        "Use a plain set.",
+        advice,
     )
 
 

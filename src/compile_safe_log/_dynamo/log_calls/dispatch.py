@@ -97,6 +97,7 @@ def attribute(
         member, index = targets.member_of(receiver, name, after)
         if type(member) is property and type(member.fget) is FunctionType:
             source = variables.attribute_source(targets.member_source(owner, name, index), "fget")
+            trace.has_logged = True
             return helpers.enter(tx, member.fget, source, Target(member.fget, [owner], {}))
         is_ours = member is not UNKNOWN and (callable(member) or inspect.ismethoddescriptor(member))
         is_ours &= not name.startswith("__")
@@ -148,6 +149,7 @@ def _call_target(trace: Trace, tx: Translator, target: Target) -> Variable | Non
         # The rest of `logging`, such as `setLevel`, takes locks and is left to PyTorch.
         is_stdlib = target.function.__globals__ is vars(logging)
         if not is_stdlib or target.function.__name__ in LOGGING.methods:
+            trace.has_logged = True
             return helpers.enter(tx, target.function, target.source, target)
     return None
 

@@ -49,10 +49,13 @@ def finish(trace: Trace) -> None:
             lambda *v: all(a is not b for a, b in zip(v[::2], v[1::2], strict=True)),
         )
     effects = trace.output.side_effects
+    if any(is_a(owner, names.Logger) for owner in effects.store_attr_mutations):
+        # Torch 2.16 traces such a write, and never makes it.
+        trace.leave_frame(refusals.lost_write("logger", "Keep that state in another object."))
     changed = (owner for owner in trace.part(Writes).changed if not variables.is_new(owner))
     sets = [owner for owner in changed if is_a(owner, names.Set)]
     for whole in effects.id_to_variable.values() if sets and trace.decisions else ():
         # A change to a subclass of set is never written back.
         part = variables.builtin_part(whole)
         if part is not whole and any(part is owner for owner in sets):
-            trace.leave_frame(refusals.lost_write("subclass of set"))
+            trace.leave_frame(refusals.lost_write("subclass of set", "Use a plain set."))

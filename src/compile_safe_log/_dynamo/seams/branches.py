@@ -5,7 +5,6 @@ from __future__ import annotations
 from compile_safe_log._dynamo.conditions import branches, state
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
-from compile_safe_log._dynamo.log_calls import logger_writes
 from compile_safe_log._dynamo.seams.opcodes import Handler, precede
 from compile_safe_log._dynamo.tracing import log_only
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -18,20 +17,13 @@ def patch(patches: Patches) -> None:
     handlers: dict[str, Handler] = {
         **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
         **dict.fromkeys(_ITERATING, _iterate),
-        "STORE_ATTR": _store_attribute,
+        "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
         "STORE_SUBSCR": lambda trace, tx, _: state.store_item(trace, tx),
         "CONTAINS_OP": lambda trace, tx, i: (
             _iterate(trace, tx, i) or state.test_membership(trace, tx, bool(i.arg))
         ),
     }
     precede(patches, handlers)
-
-
-def _store_attribute(trace: Trace, tx: Translator, instruction: Instruction) -> bool:
-    if state.store_attribute(trace, tx, instruction.argval):
-        return True
-    logger_writes.break_if_lost(trace, tx, tx.stack[-1])
-    return False
 
 
 def _iterate(trace: Trace, tx: Translator, _: Instruction) -> bool:
