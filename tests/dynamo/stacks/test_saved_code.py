@@ -146,3 +146,20 @@ def test_an_exported_graph_holds_nothing_of_ours(strict):
     exported = torch.export.export(Model(), (torch.ones(2),), strict=strict)
     assert operations(exported) == ["add.Tensor"]
     assert exported.module()(torch.ones(2)).tolist() == [2, 2]
+
+
+@needs_torch("2.13")
+def test_aot_compile_refuses_a_call_in_a_backward_which_no_other_process_could_make():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            log.info("gradient %s", gradient)
+            return gradient * 2
+
+    compiled = torch.compile(lambda x: Double.apply(x), fullgraph=True, backend="aot_eager")
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="in a backward pass"):
+        compiled.aot_compile(((torch.ones(2, requires_grad=True),), {}))

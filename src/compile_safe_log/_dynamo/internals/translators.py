@@ -41,8 +41,8 @@ def is_exporting(tx: Translator) -> bool:
     return tx.export or (releases.HAS_IS_EXPORTING and torch.compiler.is_exporting())
 
 
-def is_saved(output: Output) -> bool:
-    """Whether the compiled code may be loaded by another process."""
+def has_package(output: Output) -> bool:
+    """Whether the compiled code goes into a precompile package, for other processes to load."""
     return vars(output).get(names.PACKAGE) is not None
 
 

@@ -47,7 +47,7 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
         steps = trace.part(Writes).bracket(trace, tx, steps)
     if trace.decisions and trace.memory.stage is Stage.WHOLE:
         steps += random_draws.keep(trace, tx, inputs_of(steps))
-    if trace.may_be_loaded and trace.has_logged:
+    if trace.is_saved and trace.has_logged:
         steps.insert(0, Step(helper_call("check_rules", Literal(str(trace.rules))), place_of(tx)))
     for item in inputs_of(steps):
         guard(trace, item.origin, "TYPE_MATCH")

@@ -55,8 +55,8 @@ def _attempt(original: Original, root: Translator) -> None:
     memory = memory_of(root)
     trace = begin_trace(root)
     if trace is not None:
+        trace.is_saved = translators.has_package(root.output) or compilation.is_ahead_of_time()
         trace.has_guards = not trace.is_saved and compilation.keeps_every_guard()
-        trace.may_be_loaded = trace.is_saved or compilation.is_ahead_of_time()
     try:
         original()
     except Exception as error:

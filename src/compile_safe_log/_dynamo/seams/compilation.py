@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 from typing import Any
 
+from compile_safe_log import _state
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._settings.mode_rules import current_rules, is_strict
@@ -23,7 +24,7 @@ def keeps_every_guard() -> bool:
 
 def is_ahead_of_time() -> bool:
     """`aot_compile` traces a function without passing through here, and names no package."""
-    return _keeps_guards.get() is None
+    return "compilation" in _state.seams and _keeps_guards.get() is None
 
 
 def _convert(original: Original, _: object, __: object, ___: object, hooks: object) -> Any:

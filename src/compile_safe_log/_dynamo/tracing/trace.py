@@ -55,13 +55,12 @@ class Trace:
         self.rules = rules
         self.memory = memory_of(output.root_tx)
         self.is_one_graph = output.root_tx.one_graph
-        self.is_saved = translators.is_saved(output)
-        self.may_be_loaded = False  # by a process with other settings
+        self.is_saved = False  # whether another process may load the compiled code
         self.has_guards = False  # whether a guard that is a Python function is sure to be checked
         self.steps: list[Step] = []
         self.condition: Node | None = None  # under which the code that is being traced runs
         self.decisions: list[Decision] = []
-        self.has_logged = False  # whether a log call, or a question to a logger, has been met
+        self.has_logged = False  # whether a log call has been met, or a logger asked or entered
         self.has_doubt = False  # whether a value was put off on a guess that rests on no leaf
         self.autocast = autocast_state()
         self.has_own_nodes = False
