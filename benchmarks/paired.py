@@ -39,7 +39,7 @@ _FORMS = {
 }
 
 
-def compile_all(kind: str, size: str, backend: str, folder: Path) -> dict[str, Callable]:
+def compile_all(kind: str, size: str, folder: Path, **options) -> dict[str, Callable]:
     width, batch = next(rest for name, *rest in mlp.SIZES if name == size)
     line, x, weights, steps = mlp.LINES[kind], torch.randn(batch, width), None, {}
     for name, form in _FORMS.items():
@@ -52,10 +52,12 @@ def compile_all(kind: str, size: str, backend: str, folder: Path) -> dict[str, C
         model = module.MLP(width).requires_grad_(False)
         weights = weights or model.state_dict()
         model.load_state_dict(weights, assign=True)
-        compiled = torch.compile(model, backend=backend, fullgraph=True)
-        steps[name] = functools.partial(module.step, compiled, x)
-        for _ in range(3):
-            steps[name]()
+        steps[name] = functools.partial(module.step, torch.compile(model, **options), x)
+        with compile_safe_log.count_graph_breaks() as report:
+            for _ in range(3):
+                steps[name]()
+        if report.breaks or report.fallbacks:
+            raise SystemExit(f"{kind}, {name}: the graph is not whole.\n{report}")
     return steps
 
 
@@ -107,6 +109,7 @@ def main() -> None:
     parser.add_argument("--size", choices=[name for name, *_ in mlp.SIZES], default="small")
     parser.add_argument("--rounds", type=worker.positive, default=400, metavar="N")
     parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--fullgraph", action="store_true", help="compile with fullgraph=True")
     args = parser.parse_args()
     if unknown := [name for name in args.lines if name not in mlp.LINES]:
         parser.error(f"{unknown[0]!r} is none of: {', '.join(mlp.LINES)}")
@@ -116,10 +119,10 @@ def main() -> None:
     log.handlers, log.propagate = [worker.Sink()], False
     log.setLevel(logging.INFO)
     compile_safe_log.install("defer,logger:mlp.drop=drop")
-    rows = []
+    rows, options = [], {"backend": args.backend, "fullgraph": args.fullgraph}
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         for kind in args.lines or mlp.LINES:
-            steps = compile_all(kind, args.size, args.backend, Path(folder))
+            steps = compile_all(kind, args.size, Path(folder), **options)
             rows.append(row(kind, take_turns(steps, args.rounds)) + count_reads(kind, Path(folder)))
     print(tables.table(_COLUMNS, rows))
 
