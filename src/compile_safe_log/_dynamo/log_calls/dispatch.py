@@ -11,7 +11,7 @@ from compile_safe_log import _state
 from compile_safe_log._dynamo.conditions import hidden, state
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
+from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
 from compile_safe_log._dynamo.log_calls import (
     deferral,
     helpers,
@@ -80,11 +80,9 @@ def attribute(
     if is_host(owner) and (found := functions.read_field(trace, tx, owner, name)) is not None:
         return found
     stale_reads.check(trace, owner, name)
-    if is_a(owner, names.Super) and field(owner, "objvar") is not None:
-        owner, after = settled(field(owner, "objvar")), real_value(field(owner, "typevar"))
-        if after not in type(real := real_value(owner)).__mro__ or not (
-            leaves.logger_under(real) is not None or leaves.family_of(real, name)
-        ):
+    if is_a(owner, names.Super):
+        owner, after = targets.behind_super(owner, name)
+        if after is None:
             return None
     elif "branches" in _state.seams and (kept := state.read(trace, tx, owner, name)) is not None:
         return kept

@@ -85,7 +85,8 @@ def find(
         return find(trace, tx, field(function, "func"), *given)
     unresolved, name = variables.named_attribute(function)
     if unresolved is not None and real is UNKNOWN:
-        return _of_attribute(trace, tx, settled(unresolved), name, None, args, kwargs)
+        owner, after = behind_super(unresolved, name)
+        return _of_attribute(trace, tx, owner, name, after, args, kwargs)
     if type(real) is MethodType and (source := function.source) is not None:
         owner = variable_for(tx, real.__self__, attribute_source(source, "__self__"))
         return _of_function(
@@ -100,6 +101,18 @@ def find(
         return None
     target = _of_function(real, function.source, args, kwargs)
     return dataclasses.replace(target, variable=function, needs_tracing=False)
+
+
+def behind_super(owner: Variable, name: str) -> tuple[Variable, type | None]:
+    """For `super()` in a logger or a writer: that object, and the class in which it was called."""
+    owner = settled(owner)
+    if is_a(owner, names.Super) and field(owner, "objvar") is not None:
+        inner, after = settled(field(owner, "objvar")), real_value(field(owner, "typevar"))
+        real = real_value(inner)
+        is_ours = leaves.logger_under(real) is not None or leaves.family_of(real, name)
+        if is_ours and after in type(real).__mro__:
+            return inner, after
+    return owner, None
 
 
 def member_of(receiver: object, name: str, after: type | None) -> tuple[Any, int | None]:
