@@ -22,7 +22,7 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
     "run_id": ("--run-id", "ID", "a name that all ranks of this launch share"),
     "max_bytes": ("--log-max-bytes", "SIZE", "start a new file at this size, such as 100MB"),
     "backup_count": ("--log-backup-count", "N", "full files to keep per process (default: all)"),
-    "flight_recorder": ("--flight-recorder", "N", "keep each rank's last N records for diagnose"),
+    "flight_recorder": ("--flight-recorder", "N", "keep the last N records for diagnose, or `on`"),
     "capture_output": ("--capture-output", None, "send stdout, stderr and warnings to the files"),
     "all_ranks_level": ("--all-ranks-level", "LEVEL", "show this level and above from every rank"),
     "all_ranks_loggers": ("--all-ranks-loggers", "NAMES", "show these loggers from every rank"),
@@ -39,13 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, dest=f"logging_{name}", help=description, **form)
 
 
-def apply(args: argparse.Namespace) -> None:
-    """Set logging up if a flag or a variable asks for it."""
+def as_variables(args: argparse.Namespace) -> dict[str, str]:
+    """Child processes, and the script's own setup_logging(), read the flags as variables."""
+    variables = {}
     for name, (flag, _, _) in _FLAGS.items():
         if (text := getattr(args, f"logging_{name}")) is not None:
             ranks.OPTIONS[name].parse(flag, text)  # so that an error names the flag
-            # Child processes, and the script's own setup_logging(), read the variables.
-            os.environ[ranks.OPTIONS[name].variable] = text
+            variables[ranks.OPTIONS[name].variable] = text
+    return variables
+
+
+def apply(variables: dict[str, str]) -> None:
+    """Set logging up if a flag or a variable asks for it."""
+    os.environ.update(variables)
     if (log_dir := ranks.resolve_one("log_dir")) is not None:
         os.environ[ranks.OPTIONS["log_dir"].variable] = log_dir  # absolute by now
     _set_up(even_if_inherited=True)

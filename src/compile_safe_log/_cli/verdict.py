@@ -22,7 +22,7 @@ _LIMITS = {
     "max_breaks": "lines that break the graph",
     "max_logging_breaks": "log lines that break the graph",
     "max_fallbacks": "frames left to eager",
-    "max_recompilations": "recompilations in one process",
+    "max_recompilations": "recompilations of one rank, with its workers",
 }
 
 

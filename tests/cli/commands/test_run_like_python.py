@@ -110,6 +110,7 @@ def test_signals_reach_the_program(handler, status, tmp_path):
         (["."], ["no __main__.py"]),
         ([], ["no program"]),
         (["-m"], ["no program"]),
+        (["--flight-recorder", "train.py"], ["--flight-recorder", "'train.py'"]),
         (["--json", "train.py", "train.py"], ["would overwrite"]),
         (["--json", "-", "train.py"], ["Name a file"]),
         (["--json", os.devnull, "train.py"], ["would overwrite"]),

@@ -46,6 +46,7 @@ def register(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    variables = logging_flags.as_variables(args)  # first: one may have taken the script's name
     target = program.Program.from_arguments(args)
     current_rules()  # a bad setting is refused now, not at the program's first compilation
     judge = verdict.Judge(args)
@@ -55,7 +56,7 @@ def _run(args: argparse.Namespace) -> int:
             "Start the launcher under `run --subprocesses`, or use --json and then `report`."
         )
     json_path = None if args.json is None else _claim(args.json)
-    logging_flags.apply(args)
+    logging_flags.apply(variables)
     streams = sys.stdout, sys.stderr  # the program may replace them
     tracker = Tracker(Plan(json_path, follows_subprocesses=args.subprocesses))
     tracker.start()
