@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from compile_support import assert_deferred, assert_faithful, journal, log, python
+from compile_support import assert_deferred, assert_faithful, journal, log, needs_torch, python
 
 import compile_safe_log
 
@@ -133,6 +133,7 @@ def test_lightning_calls_that_stay_native(report, why):
     assert_as_eager(report, why)
 
 
+@needs_torch("2.9")
 def test_rank_zero_functions_and_the_warning_cache():
     held = types.SimpleNamespace()
 
