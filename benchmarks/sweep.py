@@ -36,7 +36,8 @@ _SIZES = {
 }
 _MOST_PARAMETERS = 50_000_000
 _COLUMNS = ["model", "plain: graphs", "package: graphs", "its breaks", "of them logging"]
-_COLUMNS += ["records", "losses"]
+_COLUMNS += ["records", "losses", "with hidden=defer"]
+_RULES = {"package": "defer", "hidden": "defer,hidden=defer"}
 
 
 def shrink(config: transformers.PretrainedConfig) -> None:
@@ -67,8 +68,8 @@ def train(name: str, way: str, backend: str) -> dict:
     ids = torch.randint(4, 100, (2, 16))
     sink, log = worker.Sink(), logging.getLogger("transformers")
     log.handlers, log.propagate, sink.kept = [sink], False, []
-    if way == "package":
-        compile_safe_log.install("defer")
+    if way in _RULES:
+        compile_safe_log.install(_RULES[way])
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     step = model if way == "eager" else torch.compile(model, backend=backend)
     losses = []
@@ -105,16 +106,23 @@ def in_own_process(name: str, way: str, backend: str, timeout: int) -> dict:
             return {"error": f"no answer in {timeout} s"}
 
 
-def row(name: str, eager: dict, plain: dict, package: dict) -> list[str]:
+def delivered(eager: dict, run: dict) -> str:
+    common = collections.Counter(eager["records"]) & collections.Counter(run["records"])
+    extra = len(run["records"]) - common.total()
+    return f"{common.total()}/{len(eager['records'])}" + f", {extra} WRONG" * bool(extra)
+
+
+def row(name: str, eager: dict, plain: dict, package: dict, hidden: dict | None = None):
     graphs = [str(run.get("error") or run["graphs"]) for run in (plain, package)]
     if "error" in package:
-        return [name, *graphs, *["-"] * 4]
-    common = collections.Counter(eager["records"]) & collections.Counter(package["records"])
-    extra = len(package["records"]) - common.total()
-    records = f"{common.total()}/{len(eager['records'])}" + f", {extra} WRONG" * bool(extra)
+        return [name, *graphs, *["-"] * 5]
+    breaks = str(package["breaks"]), str(package["logging"])
     pairs = zip(eager["losses"], package["losses"], strict=True)
     losses = "same" if all(math.isclose(*pair, rel_tol=1e-3) for pair in pairs) else "DIFFER"
-    return [name, *graphs, str(package["breaks"]), str(package["logging"]), records, losses]
+    shown = "-"
+    if hidden is not None:
+        shown = hidden.get("error") or f"{delivered(eager, hidden)}, graphs: {hidden['graphs']}"
+    return [name, *graphs, *breaks, delivered(eager, package), losses, shown]
 
 
 def main() -> None:
@@ -145,6 +153,9 @@ def main() -> None:
         runs = {
             w: in_own_process(name, w, args.backend, args.timeout) for w in ("plain", "package")
         }
+        # The library hides some lines from the compiler, with or without the package.
+        if len(runs["package"].get("records", eager["records"])) < len(eager["records"]):
+            runs["hidden"] = in_own_process(name, "hidden", args.backend, args.timeout)
         whole.update(way for way, run in runs.items() if run.get("is_whole"))
         rows.append(row(name, eager, *runs.values()))
         print("   ", " | ".join(rows[-1]), file=sys.stderr, flush=True)

@@ -41,21 +41,24 @@ def evaluate(results: dict) -> list[dict]:
 def _comparisons(results: dict) -> Iterator[tuple]:
     for name, workload in results["workloads"].items():
         entries = workload["contenders"]
-        limit = "by-hand" if workload["is_enabled"] else "deleted"
         for contender, baseline, most in (
-            ("drop", "deleted", 1.05),
-            ("defer", limit, 1.05),
+            ("drop", "deleted", 1.02),
+            ("defer", "by-hand", 1.03) if workload["is_enabled"] else ("defer", "deleted", 1.02),
             ("defer", "plain", 1.0),
             ("drop", "plain", 1.0),
         ):
             found = between(entries, contender, baseline)
             yield f"step: {contender} / {baseline}", name, most, found
-        for contender in ("drop", "defer", "no-lines"):
-            found = between(entries, contender, "deleted", "cold_compile_seconds")
-            yield f"cold compile: {contender} / deleted", name, 1.10, found
-        # Unlike `deleted`, this limit also compiles the kernels that compute the logged values.
-        found = between(entries, "defer", "by-hand", "cold_compile_seconds")
-        yield "cold compile: defer / by-hand", name, 1.10, found
+        # Unlike `deleted`, `by-hand` also compiles the kernels that compute the logged values.
+        for contender, baseline, most in (
+            ("drop", "deleted", 1.10),
+            ("defer", "by-hand", 1.10),
+            ("no-lines", "deleted", 1.03),
+        ):
+            found = between(entries, contender, baseline, "cold_compile_seconds")
+            yield f"cold compile: {contender} / {baseline}", name, most, found
+        peaks = (entries.get(contender, {}).get("peak_bytes") for contender in ("defer", "by-hand"))
+        yield "peak memory: defer / by-hand", name, 1.0, ratio(*([n] * bool(n) for n in peaks))
     yield from _growth(results["workloads"])
     if overheads := results["overheads"]:
         found = {name: ratio(*sides.values()) for name, sides in overheads.items()}
