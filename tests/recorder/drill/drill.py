@@ -73,7 +73,7 @@ def run(folder, case, rank, style, *options):
             os.kill(int((folder / "struck").read_text()), signal.SIGKILL)
         job.communicate(timeout=TIMEOUT)
         assert culprit is not None or job.returncode == 0
-    reports.append(diagnose(folder))
+    reports.append(diagnose(folder, *options))
     verdict = max((judge(report, culprit) for report in reports), key=VERDICTS.index)
     return Outcome(verdict, seconds, reports[0], reports[-1])
 
