@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import threading
 import types
 import weakref
 
@@ -124,6 +125,42 @@ def test_a_deferred_function_gets_a_plain_tensor_and_sees_its_own_writes(reads):
     assert got.messages[0].endswith(expected.messages[0].rpartition(") tensor")[2])
     assert "<class 'torch.Tensor'> ([2.0, 3.0, 5.0], [7.0, 8.0, 10.0], [2.0," in got.messages[0]
     assert "tensor([0., 3., 5.]" in got.messages[0]
+
+
+def in_a_thread(tensor):
+    thread = threading.Thread(target=tensor.zero_)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        in_a_thread,
+        lambda tensor: tensor.set_(torch.zeros(2)),
+        lambda tensor: torch.nn.Parameter(tensor).data.zero_(),
+        lambda tensor: tensor.as_subclass(torch.Tensor).zero_(),
+        lambda tensor: torch.from_dlpack(torch.to_dlpack(tensor)).zero_(),
+    ],
+)
+def test_a_deferred_function_sees_a_write_by_another_route(reads, change):
+    @compile_safe_log.deferred
+    def write(tensor):
+        before = tensor.tolist()
+        change(tensor)
+        log.info("%s %s", before, f"{tensor.tolist()} {tensor}")
+
+    assert_deferred(lambda x: write(x + 1) or x * 2)
+
+
+def test_a_writer_that_asks_about_its_tensors_shares_one_transfer(reads):
+    @compile_safe_log.deferred
+    def write(*tensors):
+        for tensor in tensors:
+            if tensor.nelement() > 1 and not tensor.is_complex() and tensor.stride():
+                log.info("%s %s", tensor.cpu().stride(), tensor.tolist())
+
+    assert len(reads_of(lambda x: write(x + 1, x.t() + 2) or x * 2, torch.ones(2, 3), reads)) == 1
 
 
 def test_a_deferred_function_may_call_compiled_code(reads):

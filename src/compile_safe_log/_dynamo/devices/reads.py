@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -22,10 +22,12 @@ _AS_NUMBER = frozenset(
 )
 _READS = _AS_NUMBER | {_Tensor.tolist, _Tensor.cpu, _Tensor.__repr__, _Tensor.__format__}
 _SAME_VALUES = frozenset({_Tensor.clone, _Tensor.detach})
-_FIELDS = "shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"
+_QUESTIONS = "dim ndimension size numel nelement __len__ stride is_contiguous element_size"
+_QUESTIONS += " is_floating_point is_complex"
+_FIELDS = "shape ndim dtype itemsize nbytes device is_cuda is_cpu layout is_sparse requires_grad"
 _ONLY_DESCRIBE = frozenset(
-    {_Tensor.dim, _Tensor.size, _Tensor.numel, _Tensor.__len__, _Tensor.is_floating_point}
-    | {getattr(_Tensor, field).__get__ for field in _FIELDS}
+    {getattr(_Tensor, name) for name in _QUESTIONS.split()}
+    | {getattr(_Tensor, name).__get__ for name in _FIELDS.split()}
 )
 # Packing needs room on the device. Past this many elements a wait costs less than the bytes do.
 _LARGEST_PACKED = 1 << 20
@@ -41,13 +43,21 @@ class _Entry:
     may_have_changed: bool = False
 
 
+class _Holder(NamedTuple):
+    """A tensor that had the values of an entry when it was stamped."""
+
+    tensor: torch.Tensor  # which keeps its id and its memory from being used again
+    entry: _Entry
+    stamp: tuple[int, int]
+
+
 class BatchedReads(TorchFunctionMode):
     def __init__(
         self, values: Sequence[Any], tensors: Sequence[tuple[int, Sequence[int], bool]]
     ) -> None:
         super().__init__()
-        # By id, with the tensor, which keeps that id from being used again.
-        self._entries: dict[int, tuple[torch.Tensor, _Entry]] = {}
+        self._holders: dict[int, _Holder] = {}  # by id
+        self._in_memory: dict[int, list[_Entry]] = {}  # by the address of a holder's storage
         self._batches: dict[object, list[_Entry]] = {}
         for place, bodies, is_whole in tensors:
             if transfers.can_transfer(tensor := values[place]):
@@ -55,14 +65,15 @@ class BatchedReads(TorchFunctionMode):
                 # One number costs nothing to bring along, and may be the test of an `elif`.
                 keys = [(tensor.device, n) for n in ([0] if size == 1 or 0 in bodies else bodies)]
                 entry = _Entry(tensor, is_whole and size <= _LARGEST_PACKED, keys)
-                self._entries[id(tensor)] = tensor, entry
+                self._hold(tensor, entry)
                 for key in keys:
                     self._batches.setdefault(key, []).append(entry)
 
     def release(self) -> None:
         """A traceback that a handler keeps must not keep the tensors."""
         self._batches.clear()
-        self._entries.clear()
+        self._holders.clear()
+        self._in_memory.clear()
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -72,9 +83,8 @@ class BatchedReads(TorchFunctionMode):
             return function(*args, **kwargs)
         if function in _READS and not any(kwargs.values()):
             return self._read(function, *args)
-        if function in _SAME_VALUES and args[1:] == () and id(args[0]) in self._entries:
-            same = function(*args, **kwargs)
-            self._entries[id(same)] = same, self._entries[id(args[0])][1]
+        if function in _SAME_VALUES and len(args) == 1 and (entry := self._entry_of(args[0])):
+            self._hold(same := function(*args, **kwargs), entry)
             return same
         self._distrust([args, kwargs])
         return function(*args, **kwargs)
@@ -89,11 +99,26 @@ class BatchedReads(TorchFunctionMode):
             return transfers.text_of(tensor, host)
         if host is None or limits is not None:
             return function(tensor, *rest)
-        return host.clone() if function is _Tensor.cpu else function(host, *rest)
+        if function is _Tensor.cpu:  # with the strides that it would have had
+            return torch.empty_like(tensor, device="cpu").copy_(host)
+        return function(host, *rest)
+
+    def _hold(self, tensor: torch.Tensor, entry: _Entry) -> None:
+        stamp = _stamp(tensor)
+        self._holders[id(tensor)] = _Holder(tensor, entry, stamp)
+        self._in_memory.setdefault(stamp[0], []).append(entry)
+
+    def _entry_of(self, tensor: object) -> _Entry | None:
+        """None unless the entry's values are still the tensor's."""
+        if (holder := self._holders.get(id(tensor))) is None:
+            return None
+        # The mode is not told of `set_`, nor of what another thread does.
+        for each in (holder, self._holders[id(holder.entry.tensor)]):
+            holder.entry.may_have_changed |= each.stamp != _stamp(each.tensor)
+        return None if holder.entry.may_have_changed else holder.entry
 
     def _on_host(self, tensor: object) -> tuple[torch.Tensor | None, tuple[float, int] | None]:
-        _, entry = self._entries.get(id(tensor), (None, None))
-        if entry is None or entry.may_have_changed:
+        if (entry := self._entry_of(tensor)) is None:
             return None, None
         if entry.host is None:
             others = dict.fromkeys(item for key in entry.batches for item in self._batches[key])
@@ -109,8 +134,20 @@ class BatchedReads(TorchFunctionMode):
         if isinstance(value, (list, tuple, dict)):
             for item in value.values() if isinstance(value, dict) else value:
                 self._distrust(item)
-        elif id(value) in self._entries:
-            self._entries[id(value)][1].may_have_changed = True
+        elif isinstance(value, torch.Tensor):
+            for entry in self._in_memory.get(_address(value), ()):
+                entry.may_have_changed = True
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # it has no memory of its own
+        return 0
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    return _address(tensor), 0 if tensor.is_inference() else tensor._version
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
