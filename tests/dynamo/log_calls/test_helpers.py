@@ -10,6 +10,7 @@ from compile_support import (
     assert_dropped,
     assert_faithful,
     assert_same_results,
+    journal,
     log,
     needs_torch,
     run,
@@ -276,3 +277,29 @@ def test_an_is_enabled_for_that_pytorch_ignores_stays_ignored():
     ):
         compile_safe_log.install(disable_logs=True)
         assert run(step, backend="eager", fullgraph=True).breaks == []
+
+
+@pytest.mark.parametrize("where", ["instance", "subclass", "override", "base"])
+def test_an_override_that_is_replaced_after_compiling(where):
+    def messages(wrap):
+        class Base(logging.Logger):
+            pass
+
+        class Override(Base):
+            def info(self, message):
+                super().info(f"own {message}")
+
+        class Subclass(Override):
+            pass
+
+        logger = Subclass("own")
+        step = wrap(lambda x: logger.info("a") or x + 1)
+        owners = {"instance": logger, "subclass": Subclass, "override": Override, "base": Base}
+        with journal(logger) as seen:
+            step(torch.ones(1))
+            owners[where].info = lambda *_: logger.warning("replaced")
+            step(torch.ones(1))
+        return seen.messages
+
+    compiled = messages(torch.compile(backend="eager", fullgraph=True))
+    assert compiled == messages(lambda step: step) == ["own a", "replaced"]

@@ -94,7 +94,8 @@ def attribute(
     elif is_logger or after is not None:
         member, index = targets.member_of(receiver, name, after)
         if type(member) is property and type(member.fget) is FunctionType:
-            source = variables.attribute_source(targets.member_source(owner, name, index), "fget")
+            source = targets.member_source(trace, owner, name, after, index)
+            source = variables.attribute_source(source, "fget")
             trace.has_logged = True
             return helpers.enter(tx, member.fget, source, Target(member.fget, [owner], {}))
         is_ours = member is not UNKNOWN and (callable(member) or inspect.ismethoddescriptor(member))

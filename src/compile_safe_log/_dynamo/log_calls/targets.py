@@ -20,6 +20,7 @@ from compile_safe_log._dynamo.internals.variables import (
     variable_for,
 )
 from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.tracing.guards import guard_not_shadowed, guard_that
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import leaves
@@ -135,12 +136,22 @@ def is_cached_method(trace: Trace, owner: Variable, name: str) -> bool:
     return is_cached and trace.part(Scales).of_callable(member, real) > Evidence.NONE
 
 
-def member_source(owner: Variable, name: str, index: int | None) -> Source:
+def member_source(
+    trace: Trace, owner: Variable, name: str, after: type | None, index: int | None
+) -> Source:
+    """Where `member_of` has found a member. Compiles again once another comes before it."""
     if owner.source is None or index is None:
         return attribute_source(owner.source, name)
-    kind = names.TypeSource(owner.source)
-    base = names.GetItemSource(attribute_source(kind, "__mro__"), index) if index else kind
-    return attribute_source(base, name)
+    kind, real = names.TypeSource(owner.source), real_value(owner)
+    if after is None:
+        if hasattr(real, "__dict__"):
+            guard_not_shadowed(trace, owner.source, name)
+        return attribute_source(kind, name)
+    bases = type(real).__mro__
+    if between := bases[bases.index(after) + 1 : index]:
+        claim = f"super().{name} in {after.__qualname__} is that of {bases[index].__qualname__}"
+        guard_that(trace, kind, None, claim, lambda _: all(name not in vars(b) for b in between))
+    return attribute_source(names.GetItemSource(attribute_source(kind, "__mro__"), index), name)
 
 
 def _of_attribute(
@@ -163,7 +174,7 @@ def _of_attribute(
     ):
         return None
     member, index = member_of(receiver, name, after)
-    source = member_source(owner, name, index)
+    source = member_source(trace, owner, name, after, index)
     if index is None and member is not UNKNOWN:
         if owner.source is None and type(member) not in (FunctionType, LRU_CACHE_WRAPPER):
             return None
