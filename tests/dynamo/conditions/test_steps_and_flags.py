@@ -14,7 +14,7 @@ from compile_support import (
 )
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = needs_torch("2.13")  # before that, Dynamo looks at whatever it stores
+pytestmark = needs_torch("2.9")  # before that, Dynamo looks at whatever it stores
 
 STEP, WARNED, FAILURES = 0, False, 0
 
@@ -84,7 +84,13 @@ def by_buffer(self, x, number):
         log.info("%s", x.std())
 
 
-@pytest.mark.parametrize("body", [by_argument, by_attribute, by_global, by_own_count, by_buffer])
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(by_argument, by_attribute, by_global, by_own_count),
+        pytest.param(by_buffer, marks=needs_torch("2.13")),
+    ],
+)
 def test_a_test_on_the_step_makes_two_graphs_and_one_does_none_of_the_work(body):
     graphs = check(body, graphs=2).graphs
     assert sorted("std" in operations(graph) for graph in graphs) == [False, True]
