@@ -81,6 +81,7 @@ def test_print_options_at_the_time_of_the_step():
 def test_trying_an_op_on_an_example_does_not_warn():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "Guards may run slower")  # torch 2.16 on Python 3.13.0
         step = torch.compile(
             lambda x: log.info("%s", x.unique().std()) or x + 1, backend="eager", fullgraph=True
         )
