@@ -24,17 +24,35 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import compile_safe_log
 
 _SIZES = {
+    1: "n_group topk_group n_groups",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
-    "num_experts_per_tok top_k",
+    "num_experts_per_tok num_experts_per_token top_k moe_topk",
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
-    "encoder_attention_heads num_experts num_local_experts n_routed_experts",
-    1: "n_group topk_group",
-    16: "head_dim rotary_dim",
-    64: "hidden_size n_embd d_model emb_dim embedding_size word_embed_proj_dim",
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts zero_expert_num",
+    8: "mamba_n_heads mamba_num_heads",
+    16: "head_dim rotary_dim qk_rope_head_dim qk_nope_head_dim v_head_dim mamba_d_head "
+    "mamba_head_dim mamba_headdim chunk_size mamba_chunk_size",
+    32: "qk_head_dim attention_head_dim",
+    64: "hidden_size n_embd d_model emb_dim embedding_size word_embed_proj_dim embedding_dim "
+    "input_embedding_size output_embedding_size hidden_size_per_layer_input",
     128: "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim n_inner "
-    "decoder_ffn_dim encoder_ffn_dim ffn_hidden_size",
+    "decoder_ffn_dim encoder_ffn_dim ffn_hidden_size expert_ffn_hidden_size attention_hidden_size",
 }
-_MOST_PARAMETERS = 50_000_000
+# What a model's default configuration leaves open, or what does not fit the sizes above.
+_OWN_SETTINGS = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+}
+_MOST_PARAMETERS = 100_000_000
 _COLUMNS = ["model", "plain: graphs", "package: graphs", "its breaks", "of them logging"]
 _COLUMNS += ["records", "losses", "with hidden=defer"]
 _RULES = {"package": "defer", "hidden": "defer,hidden=defer"}
@@ -52,6 +70,7 @@ def shrink(config: transformers.PretrainedConfig) -> None:
             values[name] = 0.0  # so that losses compare
     for size, names in _SIZES.items():
         values.update({name: size for name in names.split() if type(values.get(name)) is int})
+    values.update(_OWN_SETTINGS.get(config.model_type, {}))
 
 
 def train(name: str, way: str, backend: str) -> dict:
