@@ -153,6 +153,12 @@ def test_a_deferred_function_sees_a_write_by_another_route(reads, change):
     assert_deferred(lambda x: write(x + 1) or x * 2)
 
 
+def test_a_subclass_is_asked_nothing_that_the_program_does_not_ask(reads):
+    lazy = torch.nn.UninitializedParameter()  # it refuses all but a few methods
+    with BatchedReads([torch.ones(2)], [(0, [0], False)]):
+        assert lazy.double().dtype is torch.float64
+
+
 def test_a_writer_that_asks_about_its_tensors_shares_one_transfer(reads):
     @compile_safe_log.deferred
     def write(*tensors):

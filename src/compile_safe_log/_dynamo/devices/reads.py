@@ -57,7 +57,7 @@ class BatchedReads(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._holders: dict[int, _Holder] = {}  # by id
-        self._in_memory: dict[int, list[_Entry]] = {}  # by the address of a holder's storage
+        self._in_memory: dict[int, set[_Entry]] = {}  # by the address of a holder's storage
         self._batches: dict[object, list[_Entry]] = {}
         for place, bodies, is_whole in tensors:
             if transfers.can_transfer(tensor := values[place]):
@@ -106,7 +106,7 @@ class BatchedReads(TorchFunctionMode):
     def _hold(self, tensor: torch.Tensor, entry: _Entry) -> None:
         stamp = _stamp(tensor)
         self._holders[id(tensor)] = _Holder(tensor, entry, stamp)
-        self._in_memory.setdefault(stamp[0], []).append(entry)
+        self._in_memory.setdefault(stamp[0], set()).add(entry)
 
     def _entry_of(self, tensor: object) -> _Entry | None:
         """None unless the entry's values are still the tensor's."""
@@ -129,12 +129,12 @@ class BatchedReads(TorchFunctionMode):
                 item.limits = None if part is item.tensor else transfers.print_limits()
         return entry.host, entry.limits
 
-    def _distrust(self, value: object) -> None:
+    def _distrust(self, value: Any) -> None:
         """Any other function may write to its operands, or make a view that is written later."""
         if isinstance(value, (list, tuple, dict)):
             for item in value.values() if isinstance(value, dict) else value:
                 self._distrust(item)
-        elif isinstance(value, torch.Tensor):
+        elif type(value) in (_Tensor, torch.nn.Parameter):  # asking a subclass would run its code
             for entry in self._in_memory.get(_address(value), ()):
                 entry.may_have_changed = True
 
