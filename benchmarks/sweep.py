@@ -36,7 +36,8 @@ _SIZES = {
     64: "hidden_size n_embd d_model emb_dim embedding_size word_embed_proj_dim embedding_dim "
     "input_embedding_size output_embedding_size hidden_size_per_layer_input",
     128: "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim n_inner "
-    "decoder_ffn_dim encoder_ffn_dim ffn_hidden_size expert_ffn_hidden_size attention_hidden_size",
+    "decoder_ffn_dim encoder_ffn_dim ffn_hidden_size expert_ffn_hidden_size attention_hidden_size "
+    "mamba_d_ssm",
 }
 # What a model's default configuration leaves open, or what does not fit the sizes above.
 _OWN_SETTINGS = {
