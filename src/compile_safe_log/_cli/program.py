@@ -66,7 +66,9 @@ class Program:
         # The module that holds `python -m compile_safe_log` is still running: keep it alive.
         launcher = sys.modules["__main__"]
         main = sys.modules["__main__"] = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            vars(main).update(__annotations__={})
         try:
             code = self._load_module(main) if self.is_module else self._load_script(main)
             exec(code, vars(main))
