@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import warnings
 
 import numpy as np
@@ -134,9 +135,14 @@ def test_a_whole_stack_that_is_deep():
     def descend(depth):
         return descend(depth - 1) if depth else compiled(torch.ones(1))
 
-    assert run(
-        lambda: descend(600), lambda: [()], reset=lambda: compiled(torch.ones(1))
-    ).messages == ["a", ""]
+    # A low limit, as Python 3.12 has one of its own while a frame hook is on.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(650)
+    try:
+        got = run(lambda: descend(350), lambda: [()], reset=lambda: compiled(torch.ones(1)))
+    finally:
+        sys.setrecursionlimit(limit)
+    assert got.messages == ["a", ""]
 
 
 @needs_torch("2.9")

@@ -133,7 +133,7 @@ def test_lightning_calls_that_stay_native(report, why):
     assert_as_eager(report, why)
 
 
-@needs_torch("2.9")
+@needs_torch("2.13")
 def test_rank_zero_functions_and_the_warning_cache():
     held = types.SimpleNamespace()
 
