@@ -1,5 +1,7 @@
 """However a process or a thread fails, the cause is in the rank's file."""
 
+import sys
+
 import pytest
 from ranks.rank_jobs import become, command, python, script
 
@@ -77,6 +79,7 @@ def test_a_thread(tmp_path, capsys):
     ]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 does not start on it")
 @pytest.mark.parametrize("launcher", [(), RUN], ids=["python", "run"])
 def test_an_exception_that_hydra_catches(tmp_path, capsys, launcher):
     body = """
