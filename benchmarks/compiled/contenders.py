@@ -59,7 +59,9 @@ CONTENDERS = {
     "ignore": Contender("PyTorch's ignore_logging_functions", prepare=_ignore),
     "reorder": Contender("PyTorch's reorderable_logging_functions", REORDERABLE),
     "custom-op": Contender("a hand-written custom op that logs (MLP only)", CUSTOM_OP),
-    "drop": Contender("this package", prepare=lambda: compile_safe_log.install("drop")),
+    "drop": Contender(
+        "this package", prepare=lambda: compile_safe_log.install("drop,tensorboard=drop")
+    ),
     "defer": Contender("this package", prepare=lambda: compile_safe_log.install("defer")),
     "no-lines": Contender(
         "this package, on the source without log lines",
