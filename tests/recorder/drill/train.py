@@ -90,7 +90,8 @@ def main():
     model = torch.nn.Linear(4, 4, bias=False)
     if STYLE == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
-    loader = torch.utils.data.DataLoader(Data(), num_workers=int(CASE == "worker"))
+    workers = {"num_workers": 1, "multiprocessing_context": "fork"} if CASE == "worker" else {}
+    loader = torch.utils.data.DataLoader(Data(), **workers)
     Path(f"started.{RANK}").touch()
     for step, batch in enumerate(loader):
         augment(step)

@@ -92,7 +92,8 @@ def test_a_data_loader_worker_that_logs_still_ends_quietly_on_its_parents_sigter
         def collate(items):
             log.info("in the worker")
             return items
-        batches = iter(torch.utils.data.DataLoader([1, 2], num_workers=1, collate_fn=collate))
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        batches = iter(torch.utils.data.DataLoader([1, 2], collate_fn=collate, **options))
         next(batches)
         [worker] = batches._workers
         worker.terminate()
