@@ -1,12 +1,16 @@
 """When the graph, a handler or an argument raises."""
 
+import collections
 import io
 import logging
 import sys
+import traceback
 
 import pytest
 import torch
 from compile_support import log
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -70,3 +74,18 @@ def test_a_handler_that_raises_reaches_the_caller_and_costs_no_side_effect():
     with pytest.raises(OSError, match="disk full"):
         torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1))
     assert steps == ["begun"]
+
+
+def test_the_watch_on_a_graph_adds_one_frame_to_its_stack():
+    def frames_above_the_graph(step):
+        stacks = []
+
+        def compiler(graph, _):
+            return make_boxed_func(lambda x: stacks.append(traceback.extract_stack()) or graph(x))
+
+        torch.compile(step, backend=aot_autograd(fw_compiler=compiler))(torch.ones(1))
+        return collections.Counter(frame.name for frame in stacks[0])
+
+    quiet = frames_above_the_graph(lambda x: x + 1)
+    logged = frames_above_the_graph(lambda x: log.info("text") or x + 1)
+    assert logged - quiet == {"run": 1}

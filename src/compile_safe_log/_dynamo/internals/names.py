@@ -200,7 +200,9 @@ EXCEPTION_STACK = _exceptions.member(TranslatorBase, "exn_vt_stack")
 ExceptionStack = _exceptions.since(2, 9)(".symbolic_convert:ExceptionStack", "_current_exception")
 
 REMOVE_UNUSED = Finder("dead_code").place(OutputGraph, "remove_unused_graphargs", "self")
-CALL_BACKEND = Finder("graph_errors").place(OutputGraph, "call_user_compiler", "self gm")
+_errors = Finder("graph_errors")
+CALL_BACKEND = _errors.place(OutputGraph, "call_user_compiler", "self gm")
+innermost_function = _errors(".eval_frame:innermost_fn")
 
 _frames = Finder("own_frames")
 CHOOSE_FRAME = _frames.place(_frames(".convert_frame:CatchErrorsWrapper"), "__call__", "self frame")

@@ -38,7 +38,8 @@ def mode_of(trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str
         rule = logger_rule(rules, logger_name)
 
         def has_same_rule(receiver: object) -> bool:
-            return logger_rule(rules, getattr(logger_under(receiver), "name", "")) == rule
+            name = getattr(logger_under(receiver), "name", "")
+            return name == logger_name or logger_rule(rules, name) == rule
 
         guard_that(trace, source, None, f"its mode rule is logger:{rule}", has_same_rule)
     choice = choose(

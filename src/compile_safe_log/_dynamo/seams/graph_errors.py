@@ -26,6 +26,8 @@ def _call_backend(original: Original, output: Output, _: object) -> Any:
     if trace is None or not trace.pending_calls or trace.is_saved:  # only the original can be saved
         return compiled
     notice = _notice(trace.pending_calls)
+    # Dynamo takes the backend's `disable` off before it puts on its own, but cannot see past ours.
+    compiled = names.innermost_function(compiled)
 
     @functools.wraps(compiled, updated=())
     def run(*inputs: Any) -> Any:
