@@ -190,11 +190,23 @@ def _listed(target: Any, table: Iterable[tuple[str, Family]]) -> Family | None:
         # By its own name: programs put a wrapper in the place of `print`, and call this from it.
         own = f"{str(target.__module__).lstrip('_')}:{target.__name__}"
         return next((family for path, family in table if path == own), None)
-    for path, family in table if type(target) is FunctionType else ():
-        packages = (*family.packages, path.partition(":")[0])
-        if _loaded(path) is target and _is_under(str(target.__globals__.get("__name__")), packages):
+    if type(target) is not FunctionType:
+        return None
+    module = str(target.__globals__.get("__name__"))
+    for path, family in table if _may_be_listed(module) else ():
+        if _loaded(path) is target and _is_under(module, _homes(path, family)):
             return family
     return None
+
+
+@_state.cached
+def _may_be_listed(module: str) -> bool:
+    return any(_is_under(module, _homes(*row)) for row in (*_FUNCTIONS, *_FACTORIES))
+
+
+def _homes(path: str, family: Family) -> tuple[str, ...]:
+    """The packages in which a listed function may have been defined."""
+    return *family.packages, path.partition(":")[0]
 
 
 def _function(receiver: object, name: str) -> Any:

@@ -56,7 +56,7 @@ _SUMMARIES = "mean std var median percentile quantile sum min max argmin argmax 
 _MEMORY = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved mem_get_info"
 # Of modules that the package does not import.
 _LOADED_FUNCTIONS = [
-    (module, name, kind)
+    (module, kind, names.split())
     for module, kind, names in (
         ("numpy", Kind.SUMMARY, f"{_SUMMARIES} isnan isfinite any all"),
         ("textwrap", Kind.DERIVED, "dedent indent fill wrap shorten"),
@@ -66,7 +66,6 @@ _LOADED_FUNCTIONS = [
         ("torch.cuda", Kind.GAUGE, f"{_MEMORY} memory_stats memory_summary"),
         ("torch.accelerator", Kind.GAUGE, _MEMORY),
     )
-    for name in names.split()
 ]
 
 TEXT_METHODS = frozenset({"format", "format_map", "join"})
@@ -109,7 +108,9 @@ def is_plain_dataclass(kind: Any) -> bool:
 def pure_function(function: object) -> PureFunction | None:
     if id(function) in _FUNCTIONS:
         return _FUNCTIONS[id(function)]
-    for module, name, kind in _LOADED_FUNCTIONS:
-        if getattr(sys.modules.get(module), "__dict__", {}).get(name, _FUNCTIONS) is function:
-            return PureFunction(f"{module}:{name}", kind)
+    for module, kind, names in _LOADED_FUNCTIONS:
+        members = getattr(sys.modules.get(module), "__dict__", {})
+        for name in names:
+            if members.get(name, _FUNCTIONS) is function:
+                return PureFunction(f"{module}:{name}", kind)
     return None

@@ -59,10 +59,10 @@ class _Forks(dict[Translator, "_Fork"]):
 
 def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
     """Carry out a conditional jump, if its test is ours."""
-    test, place = settled(tx.stack[-1]), site_of(tx)[0]
+    test = settled(tx.stack[-1])
     if not (is_host(test) or _is_one_number(test) or is_unread_scalar(test)):
         return False
-    if refusal := trace.memory.refused_branches.get(place):
+    if refusal := trace.memory.refused_branches.get(site_of(tx)[0]):
         return _leave(trace, tx, refusal)
     index = tx.instruction_pointer - 1
     if trace.condition is None or is_unread_scalar(test):

@@ -6,7 +6,8 @@ know what it is.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from compile_safe_log._dynamo.internals.protocols import (
 from compile_safe_log._plan.nodes import SCALARS
 from compile_safe_log._policy.evidence import UNKNOWN
 
+_ATTRIBUTES = names.UnresolvedAttribute, names.UnresolvedMethod, names.BuiltinMethod
+
 
 def is_a(variable: object, *kinds: type) -> bool:
     """Like `isinstance`, which realises a lazy variable."""
@@ -35,7 +38,7 @@ def field(variable: object, name: str) -> Any:
 
 def settled(variable: Any) -> Variable:
     """The variable behind a lazy one that has been realised already."""
-    while is_a(variable, names.Lazy) and variable.is_realized():
+    while issubclass(type(variable), names.Lazy) and variable.is_realized():
         variable = variable.unwrap()
     return variable  # type: ignore[no-any-return]
 
@@ -74,33 +77,47 @@ def is_iterator(variable: object) -> bool:
 def real_value(variable: object) -> Any:
     """The Python object that a variable stands for, or UNKNOWN."""
     found = settled(variable)
-    if is_a(found, names.Lazy):
-        return field(found, "_cache").value if is_unread(found) else UNKNOWN
-    if is_a(found, names.Builtin, names.BuiltinType):
-        return found.as_python_constant()
-    if is_a(found, names.Method, names.WrapperMethod) or (
-        is_a(found, names.Object) and is_new(found)
-    ):
-        return UNKNOWN
-    if is_a(found, names.Wrapper):
-        return field(found, "wrapper_obj")
-    if is_a(found, names.Function, names.Polyfill):
-        return field(found, "fn")
-    owner, name = named_attribute(found)
-    if issubclass(type(kind := real_value(owner) if owner else None), type):
+    return _reader_for(type(found))(found)
+
+
+@functools.cache
+def _reader_for(kind: type) -> Callable[[Variable], Any]:
+    """Chosen once for each class, because every call and attribute that Dynamo traces is asked."""
+    if issubclass(kind, names.Lazy):
+        return lambda found: field(found, "_cache").value if is_unread(found) else UNKNOWN
+    if issubclass(kind, (names.Builtin, names.BuiltinType)):
+        return lambda found: found.as_python_constant()
+    if issubclass(kind, (names.Method, names.WrapperMethod)):
+        return lambda _: UNKNOWN
+    if issubclass(kind, names.Wrapper):
+        return lambda found: field(found, "wrapper_obj")
+    if issubclass(kind, (names.Function, names.Polyfill)):
+        return lambda found: field(found, "fn")
+    if issubclass(kind, names.Object):
+        return lambda found: UNKNOWN if is_new(found) else _held_value(found)
+    return _attribute_value if issubclass(kind, _ATTRIBUTES) else _held_value
+
+
+def _held_value(variable: Variable) -> Any:
+    return vars(variable).get("value", UNKNOWN)
+
+
+def _attribute_value(variable: Variable) -> Any:
+    owner, name = named_attribute(variable)
+    if issubclass(type(kind := real_value(owner)), type):
         return vars(kind).get(name, UNKNOWN)
-    return vars(found).get("value", UNKNOWN)
+    return _held_value(variable)
 
 
 def named_attribute(variable: object) -> tuple[Variable | None, str]:
     """The owner and the name, if this is an attribute that Dynamo has not resolved."""
+    if not issubclass(type(variable), _ATTRIBUTES):
+        return None, ""
     if is_a(variable, names.UnresolvedAttribute):
         return field(variable, "obj"), field(variable, "name")
     if is_a(variable, names.UnresolvedMethod):
         return field(variable, "obj"), field(variable, "method_name")
-    if is_a(variable, names.BuiltinMethod):
-        return field(variable, "obj"), field(variable, "descriptor").__name__
-    return None, ""
+    return field(variable, "obj"), field(variable, "descriptor").__name__
 
 
 def bound_method(variable: object) -> tuple[Any, Variable] | None:

@@ -101,7 +101,8 @@ def find(
     if real is UNKNOWN:
         return None
     target = _of_function(real, function.source, args, kwargs)
-    return dataclasses.replace(target, variable=function, needs_tracing=False)
+    target.variable, target.needs_tracing = function, False
+    return target
 
 
 def behind_super(owner: Variable, name: str) -> tuple[Variable, type | None]:

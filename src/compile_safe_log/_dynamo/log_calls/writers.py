@@ -56,9 +56,8 @@ def note_call(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Le
 
 def note_read(trace: Trace, owner: Variable, name: str) -> None:
     """The frame reads an attribute. Dynamo would give it the value from before the calls."""
-    real = real_value(owner)
     for leaf, steps in trace.part(_Calls).with_state.values():
-        family = leaf.family
+        real, family = real_value(owner), leaf.family
         is_changed = real is leaf.receiver if family.objects else is_instance(real, family.state)
         if not is_changed or name in (*family.methods, *family.steady_fields):
             continue

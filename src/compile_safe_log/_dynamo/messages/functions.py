@@ -68,7 +68,8 @@ def call(
         return _method(trace, tx, settled(function.receiver), function.method_name, args, kwargs)
     if len(args) in (1, 2) and not kwargs and (item := _got(function, args[0])) is not None:
         return item
-    real = real_value(function)
+    if (real := real_value(function)) is UNKNOWN:
+        return None
     if real is dict and not args and _are_for_logging(trace, tx, variables.variables_in([kwargs])):
         result: Variable | None = _dictionary(tx, kwargs)
     elif operations.only_stores_arguments(real) and any(map(is_host, (*args, *kwargs.values()))):
@@ -83,7 +84,7 @@ def call(
             made.step.is_inert = False
     elif known := operations.pure_function(real):
         result = _python_function(trace, tx, real, known, args, kwargs)
-    elif args and real is not UNKNOWN and _is_torch_function(real):
+    elif args and _is_torch_function(real):
         result = _tensor_function(trace, tx, real, args, kwargs)
     else:
         return None

@@ -141,7 +141,7 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
         step.is_inert = True
         step.example = "" if example is UNKNOWN and kind is Kind.TEXT else example
     elif example is UNKNOWN or getattr(example, "base", None) is not None:
-        steps = (slot for slot in nodes.slots_in(step.value) if isinstance(slot, Step))
+        steps = (slot for slot in step.operands if isinstance(slot, Step))
         step.views = [view for slot in steps for view in slot.views]
     step.is_stateful |= kind is Kind.FIXED
     is_computed = example is UNKNOWN or isinstance(example, (torch.Tensor, tuple))

@@ -117,11 +117,11 @@ class MethodReference(Speculative):
 
 
 def is_host(variable: object) -> TypeGuard[HostValue]:
-    return is_a(variable, HostValue)
+    return type(variable) is HostValue
 
 
 def is_method(variable: object) -> TypeGuard[MethodReference]:
-    return is_a(variable, MethodReference)
+    return type(variable) is MethodReference
 
 
 def record(trace: Trace, tx: Translator, step: Step) -> HostValue:
@@ -139,7 +139,7 @@ def record(trace: Trace, tx: Translator, step: Step) -> HostValue:
 def receiver_value(variable: Variable) -> Any:
     """The logger, or the like, that a variable stands for. UNKNOWN if it is none."""
     value = variable.step.example if is_host(variable) else real_value(variable)
-    return value if family_of(value) else UNKNOWN
+    return value if value is not UNKNOWN and family_of(value) else UNKNOWN
 
 
 def constant_value(variable: Variable) -> Any:
