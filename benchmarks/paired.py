@@ -12,12 +12,14 @@ import functools
 import gc
 import logging
 import math
+import os
 import random
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 from compiled import mlp, tables, targets, worker
@@ -43,17 +45,17 @@ def compile_all(kind: str, size: str, folder: Path, **options) -> dict[str, Call
     width, batch = next(rest for name, *rest in mlp.SIZES if name == size)
     line, x, weights, steps = mlp.LINES[kind], torch.randn(batch, width), None, {}
     for name, form in _FORMS.items():
-        # A writer has no logger's name, by which a rule could drop it for one contender.
-        if (form == BY_HAND and not line.is_enabled) or (name == "drop" and line.setup):
+        if form == BY_HAND and not line.is_enabled:
             continue
         source = mlp.with_a_line_per_block(line, form)
         module = mlp.load(source, folder, f"mlp_{kind}_{name.replace('-', '_')}")
-        module.log = logging.getLogger("mlp.drop" if name == "drop" else "mlp")
         model = module.MLP(width).requires_grad_(False)
         weights = weights or model.state_dict()
         model.load_state_dict(weights, assign=True)
         steps[name] = functools.partial(module.step, torch.compile(model, **options), x)
-        with compile_safe_log.count_graph_breaks() as report:
+        # The variable is read when compiling, and unlike `install()` it discards no compiled code.
+        mode = {"COMPILE_SAFE_LOG_MODE": "drop,tensorboard=drop" if name == "drop" else "defer"}
+        with mock.patch.dict(os.environ, mode), compile_safe_log.count_graph_breaks() as report:
             for _ in range(3):
                 steps[name]()
         if report.breaks or report.fallbacks:
@@ -96,8 +98,8 @@ def count_reads(kind: str, folder: Path) -> list[str]:
 def row(kind: str, seconds: dict[str, list[float]]) -> list[str]:
     limit = "by-hand" if "by-hand" in seconds else "deleted"
     pairs = ("defer", limit), ("drop", "deleted"), ("control", "deleted")
-    ratios = (targets.ratio(seconds.get(name, []), seconds[baseline]) for name, baseline in pairs)
-    cells = (f"{r['median']:.3f} ({r['low']:.2f}-{r['high']:.2f})" if r else "-" for r in ratios)
+    ratios = (targets.ratio(seconds[name], seconds[baseline]) for name, baseline in pairs)
+    cells = (f"{r['median']:.3f} ({r['low']:.2f}-{r['high']:.2f})" for r in ratios)
     return [kind, limit, f"{1e6 * statistics.median(seconds[limit]):.0f}", *cells]
 
 
@@ -118,7 +120,6 @@ def main() -> None:
     log = logging.getLogger("mlp")
     log.handlers, log.propagate = [worker.Sink()], False
     log.setLevel(logging.INFO)
-    compile_safe_log.install("defer,logger:mlp.drop=drop")
     rows, options = [], {"backend": args.backend, "fullgraph": args.fullgraph}
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         for kind in args.lines or mlp.LINES:
