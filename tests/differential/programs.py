@@ -75,9 +75,10 @@ own, prefixed, view = Own("job.own"), Prefixed(log, {}), context.values()
 own.parent = log
 wide, tagged = torch.ones(1).expand(10**6, 10**6), torch.ones(2).as_subclass(Tagged)
 half = np.float64(0.5)
+box.stats, tally = {"calls": 0}, collections.defaultdict(int)
 
 def stamp(record):
-    record.state = PHASE, context["layer"], box.count, len(kept), box.calls
+    record.state = PHASE, context["layer"], box.count, len(kept), box.calls, dict(box.stats)
     return True
 
 def say(text, *args):
@@ -131,7 +132,8 @@ def fail():
     raise KeyError("key")
 
 def state():
-    return repr((box, kept, context, sorted(said), own.count, PHASE, WARNED, box.calls, box.warned))
+    counts = box.calls, box.warned, box.stats, tally, vars(state)
+    return repr((box, kept, context, sorted(said), own.count, PHASE, WARNED, counts))
 """
 
 TEMPLATES = {
@@ -189,6 +191,10 @@ TEMPLATES = {
         "if $test and not WARNED:\n    WARNED = True\n    $line",
         "box.calls += 1\nlog.info('call %d', box.calls)",
         "if $test:\n    box.calls += 1\n    log.info('%d times', box.calls)",
+        "box.stats['calls'] += 1\nlog.info('call %d of %s', box.stats['calls'], box.stats)",
+        "if not box.stats.get('warned'):\n    box.stats['warned'] = True\n    $line",
+        "if $test:\n    tally[tag] += 1\n    log.info(f'{tally[tag]} times')",
+        "if not hasattr(state, 'warned'):\n    state.warned = True\n    $line",
         "if x[2] < 3:\n    log.info('%s', y.index_select(0, x[2:].long().abs()))",
         "u = 'fine'\nif $test:\n    u = describe(x)\nlog.info(u)",
     ],
@@ -199,10 +205,12 @@ TEMPLATES = {
         "for k in range(2):\n    if $test:\n        $line\n        break\n    $line",
         "if $test:\n    $line\n    return x + y",
         *("y = y + box.calls", "y = y * 2 if box.warned else y", "y = y + len(said)"),
+        *("y = y + box.stats['calls']", "y = y + len(tally)", "y = y + hasattr(state, 'warned')"),
     ],
     "more": [
         *("y = y + 1", "x.mul_(2)", "fail()", "torch.rand(1)", "kept.append(1)", "box.count += 1"),
         *("items.append(2)", "m = 'changed'", "box.warned = not box.warned", "return x"),
+        *("box.stats['calls'] = x[0]", "tally.clear()"),
     ],
     "helper": [
         *(
@@ -250,6 +258,7 @@ TEMPLATES = {
         *("keep($number)", "record(f'{tag}.out', y)", "record(tag, n + 1)", "set_up()"),
         *("box.calls += 1", "if $test:\n    y = y + 1", "if $step_test:\n    keep(n)"),
         *("m = f'{tag} {x.shape}'; y = y + len(m)", "if not box.warned:\n    box.warned = True"),
+        *("box.stats['calls'] += 1", "tally[tag] += n; keep(tally[tag])"),
     ],
 }
 _BLOCKS = [

@@ -39,7 +39,7 @@ class Evidence(enum.IntEnum):
 
 def is_log_call(name: DottedName, look_up: Callable[[str], Any]) -> bool:
     """Whether calling this is itself logging, rather than something that may log on its way."""
-    receiver, value = _resolve(name, look_up)
+    receiver, value = resolve(name, look_up)
     while issubclass(type(value), functools.partial):
         value = value.func
     if type(value) is MethodType:
@@ -52,7 +52,7 @@ def is_log_call(name: DottedName, look_up: Callable[[str], Any]) -> bool:
     return is_known and bool(_LOGGER_WORDS.intersection(name[-2].lower().split("_")))
 
 
-def _resolve(name: DottedName, look_up: Callable[[str], Any]) -> tuple[Any, Any]:
+def resolve(name: DottedName, look_up: Callable[[str], Any]) -> tuple[Any, Any]:
     """What a dotted name stands for, and its owner, found without running code of the user's."""
     receiver, value = UNKNOWN, look_up(name[0])
     for attribute in name[1:]:
@@ -96,7 +96,7 @@ class Scales:
         return self._helpers[key][0]
 
     def _of_name(self, name: DottedName, look_up: Callable[[str], Any], depth: int) -> Evidence:
-        receiver, value = _resolve(name, look_up)
+        receiver, value = resolve(name, look_up)
         tests = leaves.method_leaf, leaves.is_binder, leaves.is_helper
         if any(test(receiver, name[-1]) for test in tests):
             return Evidence.CERTAIN

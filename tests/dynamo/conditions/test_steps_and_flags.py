@@ -32,9 +32,12 @@ class Model(torch.nn.Module):
         self.step, self.calls, self.said, self.seen, WARNED = 0, 0, set(), {}, False
         self.counter.zero_()
         vars(self).pop("warned", None)
+        vars(flag_on_a_function).clear()
+        count_on_a_function.calls = 0
 
     def state(self, result):
         fields = self.calls, sorted(self.said), dict(self.seen), vars(self).get("warned", "unset")
+        fields += vars(flag_on_a_function), count_on_a_function.calls
         return result, repr(fields), WARNED, FAILURES, self.counter.item()
 
     def forward(self, x, number):
@@ -118,6 +121,17 @@ def flag_by_its_presence(self, x, number):
         self.warned = True
 
 
+def flag_on_a_function(self, x, number):
+    if x[0] > 3 and not getattr(flag_on_a_function, "warned", False):
+        flag_on_a_function.warned = True
+        log.warning("large: %s", x)
+
+
+def count_on_a_function(self, x, number):
+    count_on_a_function.calls += 1
+    log.info("call %d", count_on_a_function.calls)
+
+
 def global_flag(self, x, number):
     global WARNED
     if not WARNED:
@@ -162,6 +176,7 @@ def dict_of_keys(self, x, number):
     "body",
     [
         *(flag_that_is_not_there_yet, flag_by_its_presence, global_flag),
+        *(flag_on_a_function, count_on_a_function),
         *(
             first_three_times,
             count_of_failures,
@@ -194,6 +209,23 @@ def test_state_that_the_program_reads_too(read):
 
     with torch._dynamo.config.patch(recompile_limit=3):
         check(body, assert_faithful)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: count_on_a_function.calls,
+        pytest.param(lambda: vars(count_on_a_function)["calls"], marks=needs_torch("2.13")),
+    ],
+)
+def test_a_count_on_a_function_that_the_program_reads_too(read):
+    def step(x):
+        log.info("%s", x + 1)
+        count_on_a_function(None, x, 0)
+        return x * read()
+
+    model = Model(None)
+    assert_faithful(step, lambda: [(torch.ones(2),)] * 3, reset=model.reset, after=model.state)
 
 
 def test_a_counter_that_is_read_through_a_subclass_or_an_alias():

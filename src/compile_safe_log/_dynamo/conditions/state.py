@@ -1,4 +1,4 @@
-"""Flags, counters and sets that only logging uses: the plan reads and writes them, in order.
+"""Flags and counters that only logging uses: the plan reads and writes them, in order.
 
 Dynamo's own table of the frame's writes gets a host value in the place of each. So a read by any
 other route finds that value, and using it hands the state back to Dynamo.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from compile_safe_log._dynamo.internals.translators import frames_of, guarded_so
 from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
 from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
-from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -30,10 +29,8 @@ from compile_safe_log._plan import text
 from compile_safe_log._plan.nodes import (
     SCALARS,
     Attribute,
-    Input,
     Literal,
     Node,
-    Operation,
     Step,
     helper_call,
     ingredients,
@@ -45,13 +42,6 @@ from compile_safe_log._policy.evidence import UNKNOWN
 _PLAIN_SETTERS = object.__setattr__, type.__setattr__, torch.nn.Module.__setattr__
 _PLAIN_GETTERS = object.__getattribute__, type.__getattribute__
 _LOGGER_FIELDS = frozenset(vars(logging.Logger("fields")))
-# None of them raises, given a key that can be hashed.
-_CONTAINER_METHODS = {
-    set: ("__contains__", "add", "discard"),
-    dict: ("__contains__", "get", "setdefault", "__setitem__"),
-    list: ("__contains__", "append"),
-}
-_ONLY_READ = ("__contains__", "get")
 
 
 class _Kept:
@@ -62,7 +52,6 @@ class _Kept:
         # By name: how many steps there were after the first write, and the steps that write.
         self.first_writes: dict[str, int] = {}
         self.by_name: dict[str, list[Step]] = {}
-        self.containers: dict[int, list[Step]] = {}
 
 
 def read(
@@ -109,13 +98,14 @@ def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
     """STORE_ATTR. Dynamo would trace `Module.__setattr__`, which looks at the value."""
     value, owner = map(settled, tx.stack[-2:])
     is_logger = issubclass(type(real_value(owner)), logging.Logger)
-    if not (_must_keep(trace, value) or is_logger) or not _is_scalar(value):
+    if not (_must_keep(trace, value) or is_logger) or not is_scalar(value):
         return False
     if not _may_keep(trace, owner, name):
         return False
     owner, effects = owner.realize(), trace.output.side_effects
-    if is_logger and guessing.may_speculate(trace, tx):
-        _keep(trace, tx, owner, name, value)
+    is_function = type(real_value(owner)) is FunctionType
+    if (is_logger or is_function) and guessing.may_speculate(trace, tx):
+        _keep(trace, tx, owner, name, value)  # Dynamo could not store it
     elif effects.is_attribute_mutation(owner):
         variables.store_field(effects, owner, name, value)
     else:
@@ -141,70 +131,14 @@ def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variabl
         chosen = branches.choose(trace, tx, test, value, earlier)  # type: ignore[arg-type]
         trace.condition = test
         return chosen
-    if owner.source is None or trace.region is not None or not _is_scalar(value):
+    if owner.source is None or trace.region is not None or not is_scalar(value):
         return None
     return _keep(trace, tx, owner, name, value) if guessing.may_speculate(trace, tx) else None
-
-
-def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
-    """`message in said`, where the function goes on to add to `said`."""
-    item, container = map(settled, tx.stack[-2:])
-    if not is_kept_method(trace, container, "__contains__"):
-        if not _is_container(trace, container, "__contains__"):
-            return False
-        tests = guessing.flow_of(trace, tx).uses([tx.instruction_pointer - 1]).tests
-        if not any(guessing.junctions_of(trace, tx).arms(jump).keep_state for jump, _ in tests):
-            return False
-        if not guessing.may_speculate(trace, tx, guessing.for_value(trace, tx), is_common=True):
-            return False
-    result = call_method(trace, tx, container, "__contains__", [item])
-    if result is not None:
-        tx.popn(2)
-        negation = Step(Operation("not", [result.step]), example=True)
-        tx.push(record(trace, tx, negation) if is_negated else result)
-    return result is not None
-
-
-def store_item(trace: Trace, tx: Translator) -> bool:
-    value, container, key = map(settled, tx.stack[-3:])
-    is_ours = is_kept_method(trace, container, "__setitem__")
-    if is_ours and call_method(trace, tx, container, "__setitem__", [key, value]) is not None:
-        tx.popn(3)
-        return True
-    return False
-
-
-def is_kept_method(trace: Trace, container: Variable, name: str) -> bool:
-    containers = trace.part(_Kept).containers
-    is_kept = bool(containers) and id(real_value(container)) in containers
-    return is_kept and _is_container(trace, container, name)
-
-
-def call_method(
-    trace: Trace, tx: Translator, container: Variable, name: str, args: Sequence[Variable]
-) -> HostValue | None:
-    if not guessing.may_speculate(trace, tx):
-        return None
-    real, capture = real_value(container), Capture(trace, tx, Purpose.VALUE)
-    arguments = Step(helper_call("builtins.tuple", *map(capture, args)))
-    # A copy of a tensor is another key, and an object's `__hash__` is the user's.
-    if arguments.refusal or not arguments.is_inert or not all(map(_is_key, args)):
-        return None
-    whole = reference(trace, real, container.source, is_live=False)
-    step = Step(method_call(whole, name, *arguments.value.parts()[1:]), is_stateful=True)
-    step.must_run, step.is_inert = name not in _ONLY_READ, name == "__contains__"
-    step.example = True if name == "__contains__" else UNKNOWN
-    trace.part(_Kept).containers.setdefault(id(real), []).append(step)
-    return record(trace, tx, step)
 
 
 def finish(trace: Trace, tx: Translator) -> None:
     """Called at the end of the graph, before Dynamo looks at what it must write back."""
     kept, effects = trace.part(_Kept), trace.output.side_effects
-    for key, steps in kept.containers.items():
-        if key in effects.id_to_variable:  # Dynamo has looked into it after all
-            trace.deny(steps)
-        _guard_apart(trace, next(i for i in inputs_of(steps) if id(i.real) == key))
     if kept.first_writes:
         _deny_if_read_otherwise(trace, tx, kept)
     for owner, fields in list(effects.store_attr_mutations.items()) if kept.markers else ():
@@ -231,25 +165,6 @@ def _deny_if_read_otherwise(trace: Trace, tx: Translator, kept: _Kept) -> None:
             trace.deny(step for marker in kept.by_name[name] for step in ingredients(marker))
 
 
-def _guard_apart(trace: Trace, container: Input) -> None:
-    """A container that Dynamo reads must not turn out to be this one on a later step."""
-    effects, kind = trace.output.side_effects, type(container.real)
-    alike = (
-        effects.id_to_variable.get(id(item)) for item in effects.keepalive if type(item) is kind
-    )
-    sources = [item.source for item in alike if item is not None and item.source is not None]
-    # Not the dicts inside modules, of which there are hundreds.
-    sources = [source for source in sources if not variables.last_name(source).startswith("_")]
-    if sources and container.origin is not None:
-        claim = "what has been logged is kept apart from the program's containers"
-        guard_together(
-            trace,
-            [container.origin, *sources],
-            claim,
-            lambda own, *others: all(own is not other for other in others),
-        )
-
-
 def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Variable) -> HostValue:
     kept, writes = trace.part(_Kept), trace.part(Writes)
     capture, condition = Capture(trace, tx, Purpose.VALUE), trace.condition
@@ -262,7 +177,7 @@ def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Varia
     trace.condition = None
     pending = _pending(trace, owner, name)
     if condition is not None and pending is not None and id(pending) not in kept.markers:
-        if not _is_scalar(pending):
+        if not is_scalar(pending):
             open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
         else:
             write(capture(pending))  # Dynamo is about to forget it
@@ -301,18 +216,11 @@ def _must_keep(trace: Trace, value: Variable) -> bool:
     return trace.condition is not None or is_host(value)
 
 
-def _is_scalar(value: Variable) -> bool:
+def is_scalar(value: Variable) -> bool:
     if is_host(value):
         return value.step.refusal is None and type(value.step.example) in SCALARS
     is_constant = is_unread(value) or is_a(value, names.Constant)
     return is_constant and type(real_value(value)) in SCALARS
-
-
-def _is_key(value: Variable) -> bool:
-    if is_a(settled(value), names.Tuple):
-        return all(map(_is_key, variables.field(settled(value), "items")))
-    is_shape = is_a(settled(value), names.Constant, names.SymNumber, names.PutOffText)
-    return is_shape or _is_scalar(settled(value))
 
 
 def _may_keep(trace: Trace, owner: Variable, name: str) -> bool:
@@ -339,14 +247,4 @@ def _may_keep(trace: Trace, owner: Variable, name: str) -> bool:
     has_room = hasattr(real, "__dict__")
     return has_room and (
         fallback is None or (fallback is torch.nn.Module.__getattr__ and not hasattr(real, name))
-    )
-
-
-def _is_container(trace: Trace, container: Variable, name: str) -> bool:
-    if not is_unread(container) or trace.region is not None or is_in_whole_helper(trace):
-        return False
-    kind = type(real_value(container))
-    return any(
-        name in methods and getattr(kind, name, None) is getattr(base, name)
-        for base, methods in _CONTAINER_METHODS.items()
     )

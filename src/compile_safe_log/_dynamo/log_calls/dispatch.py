@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FunctionType
 
 from compile_safe_log import _state
-from compile_safe_log._dynamo.conditions import hidden, state
+from compile_safe_log._dynamo.conditions import containers, hidden, state
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
@@ -55,12 +55,9 @@ def call(
         return found or (_get_once(trace, tx, function, args, natively) if args[2:] else None)
     if real is vars and args:
         writers.note_read(trace, args[0], "__dict__")
-    if is_method(function) and state.is_kept_method(trace, function.receiver, function.method_name):
-        return (
-            None
-            if kwargs
-            else state.call_method(trace, tx, function.receiver, function.method_name, args)
-        )
+    if is_method(function) and _is_kept(trace, tx, function.receiver, function.method_name):
+        owner, name = function.receiver, function.method_name
+        return None if kwargs else containers.call_method(trace, tx, owner, name, args)
     target = targets.find(trace, tx, function, args, kwargs)
     if target is not None and (result := _call_target(trace, tx, target)) is not None:
         return result
@@ -89,7 +86,7 @@ def attribute(
     receiver = receiver_value(owner)
     is_logger = isinstance(receiver, logging.Logger)
     if receiver is UNKNOWN:
-        is_ours = state.is_kept_method(trace, owner, name)
+        is_ours = _is_kept(trace, tx, owner, name)
         is_ours = is_ours or functions.is_host_method(trace, tx, owner, name)
     elif is_logger or after is not None:
         member, index = targets.member_of(receiver, name, after)
@@ -106,7 +103,7 @@ def attribute(
         is_asked = leaves.is_query(inspect.getattr_static(receiver, name, None), receiver)
         is_ours = is_asked or bool(leaves.method_leaf(receiver, name))
         is_ours |= leaves.is_binder(receiver, name) or leaves.is_helper(receiver, name)
-        is_ours |= state.is_kept_method(trace, owner, name)
+        is_ours |= _is_kept(trace, tx, owner, name)
     if not is_ours and not targets.is_cached_method(trace, owner, name):
         return None
     # Dynamo's look-up on a tensor, a string or a plain logger cannot fail, so it can come late.
@@ -132,6 +129,10 @@ def call_wrapper(
     return helpers.call_cached(
         trace, tx, target, None if _seems_to_log(trace, target) else natively
     )
+
+
+def _is_kept(trace: Trace, tx: Translator, owner: Variable, name: str) -> bool:
+    return "branches" in _state.seams and containers.is_kept_method(trace, tx, owner, name)
 
 
 def _call_target(trace: Trace, tx: Translator, target: Target) -> Variable | None:

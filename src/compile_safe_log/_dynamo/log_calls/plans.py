@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from compile_safe_log._dynamo.capture import late_writes
 from compile_safe_log._dynamo.capture.writes import Writes
-from compile_safe_log._dynamo.conditions import outcomes, state
+from compile_safe_log._dynamo.conditions import containers, outcomes, state
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.log_calls import stale_reads, writers
 from compile_safe_log._dynamo.messages import late_text
@@ -34,6 +34,7 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
     if trace.has_logged:
         late_text.mark_stale(trace)
         stale_reads.finish(trace)
+    containers.finish(trace)
     state.finish(trace, tx)
     outcomes.guard_all(trace)
     steps = needed_steps(trace.steps) if trace.memory.stage is Stage.WHOLE else []

@@ -79,7 +79,8 @@ class Junctions:
             results.append(end - 1)
         items = [code[index] for index in sorted(inside)]
         stores = [item for item in items if item.opname.startswith("STORE_") and item.argval]
-        for item in stores:
+        filling = [index for index in inside if code[index].opname == "STORE_SUBSCR"]
+        for item in (*stores, *(flow.container_of(index)[-1] for index in filling)):
             results += [load for load in flow.loads[variable_name(item)] if load >= end]
         names = dotted_names(items)
         changed = {
@@ -88,7 +89,7 @@ class Junctions:
         changed |= {name[-2] for name in names if name[1:] and name[-1] in ADDS_TO_CONTAINER}
         test = code[flow.statement_start(jump, jump) : jump]
         tested = {item.argval for item in test if isinstance(item.argval, str)}
-        if any(item.opname == "STORE_SUBSCR" for item in items):
+        if filling:
             changed |= {name[-1] for name in names}
         return Arms(names, results, leave, keep_state=bool(changed & tested))
 

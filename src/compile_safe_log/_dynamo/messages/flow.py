@@ -7,6 +7,7 @@ use is handed back to Dynamo. The guess keeps that from happening in code that d
 from __future__ import annotations
 
 import dis
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +31,7 @@ class Uses:
 
     is_other: bool = False  # the program itself seems to use it
     is_returned: bool = False
-    is_kept: bool = False  # it goes back into the attribute or the global that it came from
+    is_kept: bool = False  # it goes back into the attribute, global or item that it came from
     is_passed: bool = False  # to a call whose result is thrown away
     names: list[DottedName] = field(default_factory=list)  # what those statements read
     # The jumps that test it, each with whether that is all the test does, as in `if parts:`.
@@ -55,6 +56,12 @@ class Flow:
                     self.loads[variable_name(item)].append(index)
             elif item.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
                 self.stored.add(variable_name(item))
+
+    @functools.cached_property
+    def filled(self) -> set[DottedName]:
+        """The containers of which it sets an item."""
+        stores = (index for index, item in enumerate(self.code) if item.opname == "STORE_SUBSCR")
+        return {name for index in stores for name in dotted_names(self.container_of(index))}
 
     def uses(self, starts: Iterable[int]) -> Uses:
         """All that becomes of the results of the instructions at `starts`."""
@@ -132,9 +139,7 @@ class Flow:
             is_update = any(self.lines[load] == self.lines[index] for load in loads if load < index)
             return Uses(is_other=not is_update, is_kept=True, variables=[variable_name(item)])
         if name == "STORE_SUBSCR":
-            # In `d[k] += v` the container is pushed before the value, not after it.
-            is_augmented = self.code[index - 1].opname in ("SWAP", "ROT_THREE")
-            return self._into(self._operand_start(index, 3 if is_augmented else 2))
+            return self._item(start, index)
         if name == "POP_TOP" and "CALL" in self.code[index - 1].opname:
             return self._call_statement(index - 1)
         if "JUMP" in name:
@@ -164,10 +169,27 @@ class Flow:
         load = next(item for item in self.code[first:] if item.opname.startswith("LOAD_"))
         return load.opname == "LOAD_GLOBAL" and len(self.loads[load.argval]) == 1
 
-    def _into(self, index: int) -> Uses:
-        item = self.code[index]
-        is_variable = item.opname.startswith(_LOADS)
-        return Uses(variables=[item.argval]) if is_variable else Uses(is_other=True)
+    def container_of(self, store: int) -> Sequence[Instruction]:
+        """The instructions that name the container of which an item is set."""
+        # In `d[k] += v` the container is pushed before the value, not after it.
+        first = end = self._operand_start(store, 3 if self._is_augmented(store) else 2)
+        while self.code[end + 1].opname == "LOAD_ATTR":
+            end += 1
+        return self.code[first : end + 1]
+
+    def _is_augmented(self, store: int) -> bool:
+        return self.code[store - 1].opname in ("SWAP", "ROT_THREE")
+
+    def _item(self, start: int, store: int) -> Uses:
+        """A statement that sets an item."""
+        loads = self.container_of(store)
+        if loads[-1].opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
+            name = variable_name(loads[-1])
+            on_line = [load for load in self.loads[name] if self.lines[load] == self.lines[store]]
+            if self._is_augmented(store) or len(on_line) > 1 or self.code[start] is loads[-1]:
+                return Uses(is_kept=True, variables=[name])
+        is_variable = loads[0].opname.startswith(_LOADS)
+        return Uses(variables=[loads[0].argval]) if is_variable else Uses(is_other=True)
 
 
 def variable_name(item: Instruction) -> str:

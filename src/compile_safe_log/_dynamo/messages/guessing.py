@@ -17,7 +17,7 @@ from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_val
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import dotted_names_in
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales
+from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales, resolve
 
 # Each wrong guess traces the frame again, so guess less as they add up. Dynamo gives up at 100.
 _RESTARTS_BEFORE_CAUTION = 8
@@ -117,6 +117,12 @@ def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evi
     if method := variables.bound_method(variable):
         return scales.of_callable(method[0], real_value(method[1]))
     return scales.of_callable(_likeness(tx, variable))
+
+
+def is_filled_here(trace: Trace, tx: Translator, container: object) -> bool:
+    """Whether the function that is being traced seems to set an item of this container."""
+    look_up = functools.partial(_look_up, tx)
+    return any(resolve(name, look_up)[1] is container for name in flow_of(trace, tx).filled)
 
 
 def has_own_leaf(trace: Trace, tx: Translator, function: Variable) -> bool:

@@ -1,11 +1,11 @@
-"""Seam: the opcodes that jump on a test, and those that read and write a flag or a set."""
+"""Seam: the opcodes that jump on a test, and those that read and write a flag or an item."""
 
 from __future__ import annotations
 
-from compile_safe_log._dynamo.conditions import branches, state
+from compile_safe_log._dynamo.conditions import branches, containers, state
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
-from compile_safe_log._dynamo.seams.opcodes import Handler, precede
+from compile_safe_log._dynamo.seams.opcodes import Handler, precede, symbol_of
 from compile_safe_log._dynamo.tracing import log_only
 from compile_safe_log._dynamo.tracing.trace import Trace
 
@@ -18,9 +18,11 @@ def patch(patches: Patches) -> None:
         **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
         **dict.fromkeys(_ITERATING, _iterate),
         "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
-        "STORE_SUBSCR": lambda trace, tx, _: state.store_item(trace, tx),
+        "STORE_SUBSCR": lambda trace, tx, _: containers.store_item(trace, tx),
+        "BINARY_SUBSCR": lambda trace, tx, _: containers.read_item(trace, tx),
+        "BINARY_OP": lambda trace, tx, i: symbol_of(i) == "[]" and containers.read_item(trace, tx),
         "CONTAINS_OP": lambda trace, tx, i: (
-            _iterate(trace, tx, i) or state.test_membership(trace, tx, bool(i.arg))
+            _iterate(trace, tx, i) or containers.test_membership(trace, tx, bool(i.arg))
         ),
     }
     precede(patches, handlers)

@@ -29,6 +29,10 @@ _SYMBOLS |= {
 _SYMBOLS |= {"LSHIFT": "<<", "RSHIFT": ">>"}
 
 
+def symbol_of(binary_op: Instruction) -> str:
+    return str(vars(opcode)["_nb_ops"][binary_op.arg][1])
+
+
 def _binary(symbol: str) -> Handler:
     return lambda trace, tx, _: operators.binary(trace, tx, symbol)
 
@@ -43,9 +47,7 @@ _HANDLERS: dict[str, Handler] = {
     "FORMAT_WITH_SPEC": lambda trace, tx, _: operators.format_value(trace, tx, 0, True),
     "CONVERT_VALUE": lambda trace, tx, i: operators.format_value(trace, tx, i.arg, False),
     "BUILD_STRING": lambda trace, tx, i: operators.build_string(trace, tx, i.arg),
-    "BINARY_OP": lambda trace, tx, i: operators.binary(
-        trace, tx, vars(opcode)["_nb_ops"][i.arg][1]
-    ),
+    "BINARY_OP": lambda trace, tx, i: operators.binary(trace, tx, symbol_of(i)),
     "BINARY_SUBSCR": _binary("[]"),
     **{f"BINARY_{name}": _binary(symbol) for name, symbol in _SYMBOLS.items()},
     **{f"INPLACE_{name}": _binary(f"{symbol}=") for name, symbol in _SYMBOLS.items()},

@@ -1,0 +1,193 @@
+"""Sets, lists and dicts that only logging uses: the plan reads and changes them, in order.
+
+Dynamo never looks into one that is kept. If the program makes it look, all is handed back to it.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
+from compile_safe_log._dynamo.conditions.state import is_scalar
+from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
+from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.tracing.call_stack import may_catch
+from compile_safe_log._dynamo.tracing.guards import guard_together
+from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
+from compile_safe_log._dynamo.tracing.speculative import HostValue, record
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import (
+    SCALARS,
+    Input,
+    Items,
+    Node,
+    Operation,
+    Step,
+    inputs_of,
+    method_call,
+)
+from compile_safe_log._plan.text import try_out
+from compile_safe_log._policy.evidence import UNKNOWN
+
+# Given a key that can be hashed, only `__getitem__` raises.
+_METHODS = {
+    set: ("__contains__", "add", "discard"),
+    dict: ("__contains__", "__getitem__", "get", "setdefault", "__setitem__"),
+    list: ("__contains__", "append"),
+}
+_ONLY_READ = ("__contains__", "get")
+_GIVE_AN_ITEM = ("__getitem__", "get", "setdefault")
+_PLAIN_FACTORIES = int, float, bool, str
+
+
+@dataclass
+class _Container:
+    steps: list[Step] = field(default_factory=list)
+    stored: dict[object, Any] = field(default_factory=dict)  # examples of what the plan puts in
+
+
+class _Kept(dict[int, _Container]):
+    """By the id of the real one."""
+
+
+def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
+    """`message in said`, where the function goes on to add to `said`."""
+    item, container = map(settled, tx.stack[-2:])
+    if not is_kept_method(trace, tx, container, "__contains__"):
+        if not _is_container(trace, container, "__contains__"):
+            return False
+        tests = guessing.flow_of(trace, tx).uses([tx.instruction_pointer - 1]).tests
+        if not any(guessing.junctions_of(trace, tx).arms(jump).keep_state for jump, _ in tests):
+            return False
+        if not guessing.may_speculate(trace, tx, guessing.for_value(trace, tx), is_common=True):
+            return False
+    result = call_method(trace, tx, container, "__contains__", [item])
+    if result is not None:
+        tx.popn(2)
+        negation = Step(Operation("not", [result.step]), example=True)
+        tx.push(record(trace, tx, negation) if is_negated else result)
+    return result is not None
+
+
+def read_item(trace: Trace, tx: Translator) -> bool:
+    container, key = map(settled, tx.stack[-2:])
+    is_ours = is_kept_method(trace, tx, container, "__getitem__")
+    if is_ours and (item := call_method(trace, tx, container, "__getitem__", [key])) is not None:
+        tx.popn(2)
+        tx.push(item)
+        return True
+    return False
+
+
+def store_item(trace: Trace, tx: Translator) -> bool:
+    value, container, key = map(settled, tx.stack[-3:])
+    is_ours = is_kept_method(trace, tx, container, "__setitem__")
+    if is_ours and call_method(trace, tx, container, "__setitem__", [key, value]) is not None:
+        tx.popn(3)
+        return True
+    return False
+
+
+def is_kept_method(trace: Trace, tx: Translator, container: Variable, name: str) -> bool:
+    """Whether it is kept, or seems to be a dict of flags or counters of which one is being read."""
+    if not _is_container(trace, container, name):
+        return False
+    if id(real := real_value(container)) in trace.part(_Kept):
+        return True
+    if name not in _GIVE_AN_ITEM or not guessing.is_filled_here(trace, tx, real):
+        return False
+    evidence = guessing.for_value(trace, tx, is_common=True)
+    return guessing.may_speculate(trace, tx, evidence, is_common=True)
+
+
+def call_method(
+    trace: Trace, tx: Translator, container: Variable, name: str, args: Sequence[Variable]
+) -> HostValue | None:
+    if not guessing.may_speculate(trace, tx):
+        return None
+    real, given = real_value(container), [*map(Capture(trace, tx, Purpose.VALUE), args)]
+    arguments = Step(Items(tuple, given))
+    # A copy of a tensor is another key, and an object's `__hash__` is the user's.
+    if arguments.refusal or not arguments.is_inert or not all(map(_is_key, args)):
+        return None
+    kept = trace.part(_Kept).get(id(real)) or _Container()
+    example = True if name == "__contains__" else _item_example(real, kept, name, given)
+    if name == "__getitem__" and (example is UNKNOWN or may_catch(tx)):
+        return None
+    whole = reference(trace, real, container.source, is_live=False)
+    step = Step(method_call(whole, name, *given), is_stateful=True, example=example)
+    step.must_run, step.is_inert = name not in _ONLY_READ, example is not UNKNOWN
+    trace.part(_Kept).setdefault(id(real), kept).steps.append(step)
+    return record(trace, tx, step)
+
+
+def finish(trace: Trace) -> None:
+    """Called at the end of the graph."""
+    for key, kept in trace.part(_Kept).items():
+        if key in trace.output.side_effects.id_to_variable:  # Dynamo has looked into it after all
+            trace.deny(kept.steps)
+        _guard_apart(trace, next(i for i in inputs_of(kept.steps) if id(i.real) == key))
+
+
+def _item_example(real: Any, kept: _Container, name: str, given: Sequence[Node]) -> Any:
+    """What a dict would give, if that is a number or the like. Notes what is stored, too."""
+    if not given or name not in (*_GIVE_AN_ITEM, "__setitem__"):
+        return UNKNOWN
+    key, *rest = map(try_out, given)
+    if name == "__setitem__":
+        kept.stored[key] = rest[0]
+        return UNKNOWN
+    default = _default_of(real) if name == "__getitem__" else next(iter(rest), None)
+    if name == "__getitem__" and default is UNKNOWN and hasattr(real, "__missing__"):
+        return UNKNOWN  # it would run code of the user's
+    example = kept.stored.get(key, dict.get(real, key, default))
+    if name == "setdefault":
+        kept.stored[key] = example
+    return example if key is not UNKNOWN and type(example) in SCALARS else UNKNOWN
+
+
+def _default_of(real: Any) -> Any:
+    if type(real) is collections.defaultdict and real.default_factory in _PLAIN_FACTORIES:
+        return real.default_factory()
+    return 0 if type(real) is collections.Counter else UNKNOWN
+
+
+def _guard_apart(trace: Trace, container: Input) -> None:
+    """A container that Dynamo reads must not turn out to be this one on a later step."""
+    effects, kind = trace.output.side_effects, type(container.real)
+    alike = (
+        effects.id_to_variable.get(id(item)) for item in effects.keepalive if type(item) is kind
+    )
+    sources = [item.source for item in alike if item is not None and item.source is not None]
+    # Not the dicts inside modules, of which there are hundreds.
+    sources = [source for source in sources if not variables.last_name(source).startswith("_")]
+    if sources and container.origin is not None:
+        claim = "what has been logged is kept apart from the program's containers"
+        guard_together(
+            trace,
+            [container.origin, *sources],
+            claim,
+            lambda own, *others: all(own is not other for other in others),
+        )
+
+
+def _is_key(value: Variable) -> bool:
+    if is_a(settled(value), names.Tuple):
+        return all(map(_is_key, variables.field(settled(value), "items")))
+    is_shape = is_a(settled(value), names.Constant, names.SymNumber, names.PutOffText)
+    return is_shape or is_scalar(settled(value))
+
+
+def _is_container(trace: Trace, container: Variable, name: str) -> bool:
+    kind = type(real_value(container)) if is_unread(container) else object
+    if not issubclass(kind, (*_METHODS,)) or trace.region is not None or is_in_whole_helper(trace):
+        return False
+    return any(
+        name in methods and getattr(kind, name, None) is getattr(base, name)
+        for base, methods in _METHODS.items()
+    )
