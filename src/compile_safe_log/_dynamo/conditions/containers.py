@@ -19,6 +19,7 @@ from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
+from compile_safe_log._dynamo.tracing.seen_objects import Seen, seen_objects
 from compile_safe_log._dynamo.tracing.speculative import HostValue, record
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import (
@@ -128,10 +129,11 @@ def call_method(
 
 def finish(trace: Trace) -> None:
     """Called at the end of the graph."""
+    seen = seen_objects(trace) if trace.part(_Kept) else {}
     for key, kept in trace.part(_Kept).items():
-        if key in trace.output.side_effects.id_to_variable:  # Dynamo has looked into it after all
+        if key in seen:  # Dynamo has looked into it after all
             trace.deny(kept.steps)
-        _guard_apart(trace, next(i for i in inputs_of(kept.steps) if id(i.real) == key))
+        _guard_apart(trace, next(i for i in inputs_of(kept.steps) if id(i.real) == key), seen)
 
 
 def _item_example(real: Any, kept: _Container, name: str, given: Sequence[Node]) -> Any:
@@ -157,13 +159,10 @@ def _default_of(real: Any) -> Any:
     return 0 if type(real) is collections.Counter else UNKNOWN
 
 
-def _guard_apart(trace: Trace, container: Input) -> None:
+def _guard_apart(trace: Trace, container: Input, seen: Seen) -> None:
     """A container that Dynamo reads must not turn out to be this one on a later step."""
-    effects, kind = trace.output.side_effects, type(container.real)
-    alike = (
-        effects.id_to_variable.get(id(item)) for item in effects.keepalive if type(item) is kind
-    )
-    sources = [item.source for item in alike if item is not None and item.source is not None]
+    alike = (variable for real, variable in seen.values() if type(real) is type(container.real))
+    sources = [item.source for item in alike if item.source is not None]
     # Not the dicts inside modules, of which there are hundreds.
     sources = [source for source in sources if not variables.last_name(source).startswith("_")]
     if sources and container.origin is not None:

@@ -172,6 +172,7 @@ LOAD_ATTRIBUTE = _core.place(TranslatorBase, "_load_attr", "self")
 CALL_WRAPPER = _core.place(Wrapper, "call_function", "self tx args kwargs")
 STORE_ATTRIBUTE = _core.place(SideEffects, "store_attr", "self item name value")
 MUTATION = _core.place(SideEffects, "mutation", "self var")
+COPY_EFFECTS = _core.place(SideEffects, "clone", "self")
 
 # The other seams, and the features that are not seams.
 CONVERT_FRAME = _guards.place(

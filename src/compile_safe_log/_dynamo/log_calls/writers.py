@@ -14,6 +14,7 @@ from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import real_value
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
+from compile_safe_log._dynamo.tracing.seen_objects import seen_objects
 from compile_safe_log._dynamo.tracing.speculative import constant_value
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Step
@@ -73,7 +74,7 @@ def check_graph(trace: Trace) -> None:
         step, refusal = calls.first_to_sync
         if regions.may_communicate_after(trace, step.position):
             trace.refuse([step], refusal)
-    seen = trace.output.side_effects.id_to_variable
+    seen = seen_objects(trace) if calls.with_state else {}
     for leaf, steps in calls.with_state.values():
         if leaf.family.objects and any(id(item) in seen for item in _containers_of(leaf)):
             trace.refuse(steps, refusals.state_is_read("what the stream keeps"))

@@ -1,4 +1,4 @@
-"""Seam: Dynamo's notes of what the frame changes in Python objects."""
+"""Seam: Dynamo's notes of the Python objects that the frame reads and changes."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import SideEffects, Variable
 from compile_safe_log._dynamo.messages import late_text
-from compile_safe_log._dynamo.tracing import log_only
+from compile_safe_log._dynamo.tracing import log_only, seen_objects
 from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
 
 
 def patch(patches: Patches) -> None:
     patches.wrap(names.STORE_ATTRIBUTE, _store_attribute)
     patches.wrap(names.MUTATION, _change_contents)
+    patches.wrap(names.COPY_EFFECTS, _copy)
 
 
 def _store_attribute(
@@ -33,6 +34,12 @@ def _store_attribute(
 def _change_contents(original: Original, effects: SideEffects, container: Variable) -> None:
     original()
     _note(_trace_of(effects), container, None)
+
+
+def _copy(original: Original, effects: SideEffects) -> object:
+    if (trace := _trace_of(effects)) is not None:
+        seen_objects.note_copy(trace, effects)
+    return original()
 
 
 def _trace_of(effects: SideEffects) -> Trace | None:
