@@ -50,6 +50,14 @@ def lost_write(name: str, advice: str) -> Refusal:
     )
 
 
+def read_another_way(what: str) -> Refusal:
+    return Refusal(
+        f"the compiled code reads {what} after changing it, and PyTorch sees that change only "
+        "where the graph breaks",
+        "Read it the way that it is written.",
+    )
+
+
 def may_be_caught(cause: str) -> Refusal:
     return Refusal(
         f"{cause}, and the `try` or `with` around it could not catch that after the graph",

@@ -9,6 +9,7 @@ from compile_support import (
     assert_dropped,
     assert_faithful,
     count_traces,
+    journal,
     log,
     needs_torch,
     run,
@@ -177,3 +178,80 @@ def test_a_count_that_is_never_logged_is_left_to_pytorch():
     with_package = traces()
     compile_safe_log.uninstall()
     assert with_package == traces() > 0
+
+
+def test_a_dict_that_gives_its_items_as_attributes_is_asked_for_none():
+    class Counts(dict):
+        def __getattr__(self, name):
+            return self.setdefault(name, 0)
+
+    counts = Counts()
+
+    def step(x):
+        counts["calls"] += 1
+        log.info("call %d", counts["calls"])
+        return x + 1
+
+    assert_deferred(step, reset=lambda: counts.update(calls=0))
+    assert "__missing__" not in counts
+
+
+def item_under_try(self, x, number):
+    try:
+        self.stats["calls"] = self.stats.get("calls", 0) + 1
+        log.info("call %s", self.stats.get("calls"))
+    except TypeError:
+        self.stats["calls"] = 0
+
+
+def attribute_under_try(self, x, number):
+    try:
+        self.calls += 1
+        log.info("call %s", self.calls)
+    except TypeError:
+        self.calls = 0
+
+
+def item_that_is_added_to(self, x, number):
+    self.stats["calls"] += 1
+    log.info("call %s", self.stats["calls"])
+    x.add_(1)
+
+
+def attribute_that_is_added_to(self, x, number):
+    self.calls += 1
+    log.info("call %s", self.calls)
+    x.add_(1)
+
+
+@pytest.mark.parametrize(
+    "body, make",
+    [
+        (item_under_try, lambda x: None),
+        (attribute_under_try, lambda x: "text"),
+        (item_that_is_added_to, lambda x: x),
+        (attribute_that_is_added_to, lambda x: x),
+    ],
+)
+def test_a_count_that_outside_code_replaces_with_another_kind_of_value(body, make):
+    model = Model(body)
+
+    def calls():
+        model.calls = 0
+        yield torch.ones(2), 0
+        x = torch.ones(2)
+        model.stats["calls"] = model.calls = make(x)
+        yield x, 1
+
+    assert_faithful(lambda *a: model(*a), calls, reset=model.reset, after=model.state)
+
+
+def test_a_key_that_outside_code_removes_raises_in_its_place():
+    model = Model(item_that_is_added_to)
+    x = torch.zeros(2)
+    with journal():
+        (compiled := torch.compile(model, backend="eager"))(x, 0)
+        model.stats.clear()
+        with pytest.raises(KeyError):
+            compiled(x, 0)
+    assert x.tolist() == [1, 1]

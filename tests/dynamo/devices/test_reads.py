@@ -43,6 +43,12 @@ def test_one_transfer_serves_every_call(reads, backend):
     assert len(reads_of(step, torch.arange(3.0), reads, backend=backend)) == 1
 
 
+def test_the_stand_in_counts_a_read_of_a_sparse_tensor():
+    with stand_in.ReadCounter() as counter:
+        torch.eye(2).to_sparse().cpu()
+    assert counter.sizes == [16]
+
+
 def test_the_text_names_the_device(reads):
     got = assert_deferred(lambda x: log.info("%s", x + 1) or x * 2)
     assert got.messages[0] == "tensor([2., 3., 5.], device='cpu')"

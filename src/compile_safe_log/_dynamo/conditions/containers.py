@@ -6,14 +6,17 @@ Dynamo never looks into one that is kept. If the program makes it look, all is h
 from __future__ import annotations
 
 import collections
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
-from compile_safe_log._dynamo.conditions.state import is_scalar
+from compile_safe_log._dynamo.conditions.state import guard_kind, is_scalar
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import has_read_keys_view
 from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
 from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
@@ -26,6 +29,7 @@ from compile_safe_log._plan.nodes import (
     SCALARS,
     Input,
     Items,
+    Literal,
     Node,
     Operation,
     Step,
@@ -120,6 +124,14 @@ def call_method(
     example = True if name == "__contains__" else _item_example(real, kept, name, given)
     if name == "__getitem__" and (example is UNKNOWN or may_catch(tx)):
         return None
+    if name in _GIVE_AN_ITEM and example is not UNKNOWN:
+        if isinstance(key := given[0], Literal):
+            must_be_there = name == "__getitem__" and key.value not in kept.stored
+            absent = _default_of(real) if must_be_there else example
+            if not _guard_item(trace, container, key.value, absent):
+                return None
+        elif may_catch(tx):  # nothing can guard an item whose key changes
+            return None
     whole = reference(trace, real, container.source, is_live=False)
     step = Step(method_call(whole, name, *given), is_stateful=True, example=example)
     step.must_run, step.is_inert = name not in _ONLY_READ, example is not UNKNOWN
@@ -127,11 +139,22 @@ def call_method(
     return record(trace, tx, step)
 
 
+def steps_on(trace: Trace, container: object) -> Sequence[Step]:
+    """There are none unless it is kept."""
+    kept = trace.part(_Kept).get(id(container))
+    return kept.steps if kept else ()
+
+
 def finish(trace: Trace) -> None:
     """Called at the end of the graph."""
-    seen = seen_objects(trace) if trace.part(_Kept) else {}
+    if not trace.part(_Kept):
+        return
+    seen = seen_objects(trace)
+    proxies = (real for real, _ in seen.values() if type(real) is MappingProxyType)
+    looked_into = {*seen, *map(id, gc.get_referents(*proxies))}
+    has_view = has_read_keys_view(trace.output)
     for key, kept in trace.part(_Kept).items():
-        if key in seen:  # Dynamo has looked into it after all
+        if key in looked_into or has_view:
             trace.deny(kept.steps)
         _guard_apart(trace, next(i for i in inputs_of(kept.steps) if id(i.real) == key), seen)
 
@@ -145,12 +168,16 @@ def _item_example(real: Any, kept: _Container, name: str, given: Sequence[Node])
         kept.stored[key] = rest[0]
         return UNKNOWN
     default = _default_of(real) if name == "__getitem__" else next(iter(rest), None)
-    if name == "__getitem__" and default is UNKNOWN and hasattr(real, "__missing__"):
+    if name == "__getitem__" and default is UNKNOWN and hasattr(type(real), "__missing__"):
         return UNKNOWN  # it would run code of the user's
     example = kept.stored.get(key, dict.get(real, key, default))
     if name == "setdefault":
         kept.stored[key] = example
     return example if key is not UNKNOWN and type(example) in SCALARS else UNKNOWN
+
+
+def _guard_item(trace: Trace, container: Variable, key: object, absent: object) -> bool:
+    return guard_kind(trace, container, f"item {key!r}", lambda it: dict.get(it, key, absent))
 
 
 def _default_of(real: Any) -> Any:

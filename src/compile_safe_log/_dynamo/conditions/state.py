@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -22,6 +23,7 @@ from compile_safe_log._dynamo.internals.translators import frames_of, guarded_so
 from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
 from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
+from compile_safe_log._dynamo.tracing.guards import guard_that
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -41,6 +43,10 @@ from compile_safe_log._policy.evidence import UNKNOWN
 
 _PLAIN_SETTERS = object.__setattr__, type.__setattr__, torch.nn.Module.__setattr__
 _PLAIN_GETTERS = object.__getattribute__, type.__getattribute__
+# What works on a value of one type works on these. None is only ever tested or shown.
+_NUMBERS = int, float, bool
+_ALIKE: dict[type, tuple[type, ...]] = dict.fromkeys(_NUMBERS, _NUMBERS)
+_ALIKE |= {str: (str,), type(None): SCALARS}
 _LOGGER_FIELDS = frozenset(vars(logging.Logger("fields")))
 
 
@@ -89,9 +95,22 @@ def read(
         step = Step(Attribute(whole, name))
     if example is UNKNOWN and (stored is None or may_catch(tx)):
         return None
+    if reader != "hasattr" and example is not UNKNOWN:
+        absent = example if default else UNKNOWN
+        if not guard_kind(trace, owner, name, lambda it: getattr(it, name, absent)):
+            return None
     step.example, step.is_inert, step.is_stateful = example, True, stored is not None
     step.follows = trace.part(Writes).last_for(trace, tx, name)
     return record(trace, tx, step)
+
+
+def guard_kind(trace: Trace, owner: Variable, name: str, get: Callable[[Any], object]) -> bool:
+    """Compile again once outside code puts another kind of value there. False if it holds one."""
+    real = real_value(owner)
+    if (kinds := _ALIKE.get(type(get(real)))) is not None:
+        claim = f"its {name} is of type {' or '.join(kind.__name__ for kind in kinds)}"
+        guard_that(trace, owner.source, real, claim, lambda it: type(get(it)) in kinds)
+    return kinds is not None
 
 
 def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:

@@ -33,7 +33,7 @@ class ReadCounter(TorchFunctionMode):
         result = function(*args, **kwargs)
         is_on_host = any(id(item) in self._on_host for item in _flat(args))
         if name in _READS and not is_on_host and kwargs.get("tensor_contents") is None:
-            self.sizes.append(args[0].nbytes)
+            self.sizes.append(args[0].numel() * args[0].itemsize)
             if name == "cpu":
                 result, is_on_host = result.clone(), True
         if is_on_host:

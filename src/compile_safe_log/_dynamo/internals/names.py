@@ -31,6 +31,7 @@ _core.since(2, 13).member(config, "ignore_logging_functions")
 ERROR_ON_BREAK = _core.since(2, 9).member(TranslatorBase, "error_on_graph_break")
 PACKAGE = _core.since(2, 9).member(OutputGraph, "package")
 GENERIC_CONTEXTS = _core.since(2, 9).member(TranslatorBase, "active_generic_context_managers")
+BUILT_VARIABLES = _core.member(OutputGraph, "variable_tracker_cache")
 STORE_IN_DICT = _core.since(2, 13).member(SideEffects, "store_instance_dict_attr")
 unpack_iterable = _core.since(2, 13)(".utils:unpack_iterable")
 skip_code = _core(".eval_frame:skip_code")
@@ -91,6 +92,9 @@ HashableKey = _core(
     ".variables.hashable:HashableTracker|.variables:ConstDictVariable._HashableTracker", "vt"
 )
 DefaultDict = _core(".variables:DefaultDictVariable", "default_factory")
+OutsideKeys = _core.since(2, 9)(
+    ".variables.sets:DictKeySetVariable|.variables.dicts:DictKeySetVariable"
+)
 DictView = _core(".variables.dicts:DictViewVariable|.variables.dicts:DictView", "dv_dict")
 Iterator = _core(".variables.iter:IteratorVariable")
 ListIterator = _core(".variables.lists:ListIteratorVariable")

@@ -51,6 +51,13 @@ def guarded_sources(output: Output) -> list[Source]:
     return [guard.originating_source for guard in output.guards]
 
 
+def has_read_keys_view(output: Output) -> bool:
+    """Whether Dynamo has copied a `keys()` view from outside, without knowing of which dict."""
+    built = getattr(output, names.BUILT_VARIABLES)
+    table = getattr(built, "cache", built)  # before torch 2.13, an object holds the dict
+    return any(issubclass(type(variable), names.OutsideKeys) for variable in table.values())
+
+
 def contexts_of(tx: Translator) -> Iterator[Variable]:
     """Each context manager that has been entered, in any inlined frame."""
     for frame in frames_of(tx):

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 from types import ModuleType
 
 from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.conditions import containers
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, real_value
+from compile_safe_log._dynamo.internals.translators import has_read_keys_view
+from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
 from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import refusals
+
+_DICT_READERS = "get", "setdefault", "pop", "items", "values", "keys", "copy"
 
 
 class _Apart(dict[tuple[Source, Source], None]):
@@ -19,6 +24,11 @@ class _Apart(dict[tuple[Source, Source], None]):
 
 def check(trace: Trace, owner: Variable, name: str) -> None:
     """An attribute is about to be read. Dynamo looks for a pending write on that object alone."""
+    if not trace.has_logged and not trace.steps:
+        return
+    if name in _DICT_READERS:
+        check_items(trace, owner)
+    _check_own_dict(trace, owner, name)
     if not trace.has_logged or name not in trace.part(Writes).names:
         return
     real, table = real_value(owner), trace.output.side_effects.store_attr_mutations
@@ -38,6 +48,39 @@ def check(trace: Trace, owner: Variable, name: str) -> None:
             trace.part(_Apart)[other.source, owner.source] = None
 
 
+def check_items(trace: Trace, container: Variable) -> None:
+    """Items are about to be read. They may be those of a `__dict__`, set as attributes."""
+    if not trace.has_logged or not trace.part(Writes).names:
+        return
+    effects, real, container = trace.output.side_effects, real_value(container), settled(container)
+    if issubclass(type(real), dict) or (is_a(container, names.Dict) and container.source):
+        for fields in map(_dict_of, effects.store_attr_mutations):
+            if real is fields or effects.id_to_variable.get(id(fields)) is container:
+                trace.leave_frame(refusals.read_another_way("an attribute as an item"))
+
+
+def _check_own_dict(trace: Trace, owner: Variable, name: str) -> None:
+    """The attribute may have been set as an item of its owner's `__dict__`."""
+    if (fields := _dict_of(owner)) is None:
+        return
+    whole = trace.output.side_effects.id_to_variable.get(id(fields))
+    is_changed = whole is not None and variables.builtin_part(whole) in trace.part(Writes).changed
+    kept = containers.steps_on(trace, fields)
+    if not (kept or (is_changed and trace.has_logged)):
+        return
+    if not inspect.isroutine(inspect.getattr_static(type(real_value(owner)), name, None)):
+        if kept:
+            trace.deny(kept)
+        trace.leave_frame(refusals.read_another_way("an item as an attribute"))
+
+
+def _dict_of(owner: Variable) -> object:
+    try:
+        return object.__getattribute__(real_value(owner), "__dict__")
+    except AttributeError:
+        return None
+
+
 def finish(trace: Trace) -> None:
     """Called at the end of a graph in which something was logged."""
     if sources := [source for pair in trace.part(_Apart) for source in pair]:
@@ -52,7 +95,10 @@ def finish(trace: Trace) -> None:
     if any(is_a(owner, names.Logger) for owner in effects.store_attr_mutations):
         # Torch 2.16 traces such a write, and never makes it.
         trace.leave_frame(refusals.lost_write("logger", "Keep that state in another object."))
-    changed = (owner for owner in trace.part(Writes).changed if not variables.is_new(owner))
+    changed = [owner for owner in trace.part(Writes).changed if not variables.is_new(owner)]
+    if trace.decisions and any(is_a(owner, names.Dict) for owner in changed):
+        if has_read_keys_view(trace.output):
+            trace.leave_frame(refusals.read_another_way("a view of a dict's keys"))
     sets = [owner for owner in changed if is_a(owner, names.Set)]
     for whole in effects.id_to_variable.values() if sets and trace.decisions else ():
         # A change to a subclass of set is never written back.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from compile_safe_log._dynamo.conditions import branches, containers, state
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
+from compile_safe_log._dynamo.log_calls import stale_reads
 from compile_safe_log._dynamo.seams.opcodes import Handler, precede, symbol_of
 from compile_safe_log._dynamo.tracing import log_only
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -19,13 +20,18 @@ def patch(patches: Patches) -> None:
         **dict.fromkeys(_ITERATING, _iterate),
         "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
         "STORE_SUBSCR": lambda trace, tx, _: containers.store_item(trace, tx),
-        "BINARY_SUBSCR": lambda trace, tx, _: containers.read_item(trace, tx),
-        "BINARY_OP": lambda trace, tx, i: symbol_of(i) == "[]" and containers.read_item(trace, tx),
+        "BINARY_SUBSCR": _read_item,
+        "BINARY_OP": lambda trace, tx, i: symbol_of(i) == "[]" and _read_item(trace, tx, i),
         "CONTAINS_OP": lambda trace, tx, i: (
             _iterate(trace, tx, i) or containers.test_membership(trace, tx, bool(i.arg))
         ),
     }
     precede(patches, handlers)
+
+
+def _read_item(trace: Trace, tx: Translator, _: Instruction) -> bool:
+    stale_reads.check_items(trace, tx.stack[-2])
+    return containers.read_item(trace, tx)
 
 
 def _iterate(trace: Trace, tx: Translator, _: Instruction) -> bool:

@@ -35,6 +35,9 @@ def guard_that(
     """
     if not trace.has_guards or not _is_new(trace, source or id(value), claim):
         return
+    if source is not None and issubclass(type(value), dict):  # whose guards may not be functions
+        guard_together(trace, [source], claim, check)
+        return
     test = check if source is not None else lambda _: check(value)
 
     def LOGGING_STATE(builder: Any, guard: Any) -> None:  # named as Dynamo names its guards
