@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 import torch
 from compile_support import (
@@ -244,6 +245,49 @@ def test_a_count_that_outside_code_replaces_with_another_kind_of_value(body, mak
         yield x, 1
 
     assert_faithful(lambda *a: model(*a), calls, reset=model.reset, after=model.state)
+
+
+@needs_torch("2.16")
+def test_a_count_that_becomes_a_float_is_not_formatted_as_an_int_after_the_try():
+    def body(self, x, number):
+        self.calls += 1
+        try:
+            log.info(f"call {self.calls:03d}")
+        except ValueError:
+            x.add_(1)
+
+    model = Model(body)
+
+    def calls():
+        for model.calls in 0, 0.5:
+            yield torch.ones(2), 0
+
+    assert_faithful(lambda *a: model(*a), calls)
+
+
+def test_a_count_may_become_any_number():
+    model = Model(attribute_that_is_added_to)
+
+    def calls():
+        for model.calls in 0, 0.5, np.float32(2), np.int64(3):
+            yield torch.ones(2), 0
+
+    assert_deferred(lambda *a: model(*a), calls)
+
+
+def test_a_dict_that_becomes_a_private_attribute_which_the_program_reads():
+    def body(self, x, number):
+        item_that_is_added_to(self, x, number)
+        x.mul_(self._scales["calls"])
+
+    model = Model(body)
+
+    def calls():
+        for scales in {"calls": 1}, model.stats:
+            model._scales = scales
+            yield torch.ones(2), 0
+
+    assert_faithful(lambda *a: model(*a), calls, reset=model.reset)
 
 
 def test_a_key_that_outside_code_removes_raises_in_its_place():

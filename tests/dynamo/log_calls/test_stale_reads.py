@@ -89,13 +89,14 @@ def test_a_count_that_is_read_through_a_proxy():
     assert_faithful(step, steps, reset=lambda: counts.update(calls=0))
 
 
-def test_a_proxy_of_another_dict_costs_nothing():
-    counts, settings = {}, types.MappingProxyType({"scale": 2})
+@pytest.mark.parametrize("view_of", [types.MappingProxyType, dict.keys])
+def test_a_view_of_another_dict_costs_nothing(view_of):
+    counts, view = {}, view_of({"scale": 2})
 
     def step(x, key):
         counts["calls"] += 1
         log.info("call %d", counts["calls"])
-        return x * settings["scale"]
+        return x * len(view)
 
     assert_deferred(step, steps, reset=lambda: counts.update(calls=0))
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import compile_safe_log
 
 traces_hooks = needs_torch("2.13")
+HELD = types.SimpleNamespace()
 
 
 def batches():
@@ -120,6 +121,18 @@ def test_a_hook_whose_line_is_dropped_still_changes_the_gradient():
 
 
 @needs_torch("2.9")
+def test_an_object_that_a_hook_logs_is_still_changed_afterwards():
+    def step(x, n):
+        y = x * 2
+        y.register_hook(lambda grad: log.info("%s", HELD.stats["name"]))
+        HELD.stats["calls"] += 1
+        return y.sum()
+
+    HELD.stats = {"name": "first", "calls": 0}
+    got = run(step, batches, backend="aot_eager", after=torch.Tensor.backward)
+    assert HELD.stats["calls"] == got.messages.count("first") == 5
+
+
 def test_hooks_on_an_input():
     def step(x, n):
         x.register_hook(lambda grad: log.info("step %d: %s", n, grad.sum()))

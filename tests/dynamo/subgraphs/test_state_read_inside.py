@@ -1,4 +1,4 @@
-"""Logging changes an object that the program then reads in a subgraph, and nowhere else."""
+"""Dynamo forgets that it has read an object, if it did so only in a subgraph."""
 
 import contextlib
 import sys
@@ -7,6 +7,14 @@ import pytest
 import torch
 from compile_support import assert_same_results, log, run
 from torch.utils.checkpoint import checkpoint
+
+
+class Settings:
+    def __init__(self):
+        self.scale, self.calls = 2, 0
+
+
+STATS, SETTINGS = {}, Settings()
 
 
 def in_a_checkpoint(read, x):
@@ -53,14 +61,12 @@ def assert_eagers_results(step, reset):
 
 
 def test_a_count_in_a_dict(subgraph):
-    stats = {}
-
     def step(x, text):
-        stats["calls"] += 1
-        log.info("call %d", stats["calls"])
-        return subgraph(lambda: stats["calls"], x)
+        STATS["calls"] += 1
+        log.info("call %d", STATS["calls"])
+        return subgraph(lambda: STATS["calls"], x)
 
-    assert_eagers_results(step, lambda: stats.update(calls=0))
+    assert_eagers_results(step, lambda: STATS.update(calls=0))
 
 
 def test_a_set_of_what_has_been_said(subgraph):
@@ -105,3 +111,23 @@ def test_what_a_stream_keeps(subgraph):
     with contextlib.redirect_stderr(Collector()):
         result = torch.compile(step, backend="eager")(torch.ones((), requires_grad=True))
     assert (result, lines) == (1, ["text"])
+
+
+def test_a_dict_that_is_first_read_inside_and_then_changed(subgraph):
+    def step(x, text):
+        y = subgraph(lambda: STATS["scale"], x)
+        log.info("between")
+        STATS["calls"] += 1
+        return y * STATS["calls"]
+
+    assert_eagers_results(step, lambda: STATS.update(scale=2, calls=0))
+
+
+def test_an_object_that_is_first_read_inside_and_then_changed(subgraph):
+    def step(x, text):
+        y = subgraph(lambda: SETTINGS.scale, x)
+        log.info("between")
+        SETTINGS.calls += 1
+        return y * SETTINGS.calls
+
+    assert_eagers_results(step, SETTINGS.__init__)

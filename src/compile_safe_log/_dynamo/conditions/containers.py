@@ -12,17 +12,18 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
+import torch
+
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
 from compile_safe_log._dynamo.conditions.state import guard_kind, is_scalar
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.translators import has_read_keys_view
 from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
 from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
-from compile_safe_log._dynamo.tracing.seen_objects import Seen, seen_objects
+from compile_safe_log._dynamo.tracing.seen_objects import Seen, may_be_viewed, seen_objects
 from compile_safe_log._dynamo.tracing.speculative import HostValue, record
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import (
@@ -48,6 +49,7 @@ _METHODS = {
 _ONLY_READ = ("__contains__", "get")
 _GIVE_AN_ITEM = ("__getitem__", "get", "setdefault")
 _PLAIN_FACTORIES = int, float, bool, str
+_INNER_DICTS = frozenset({*vars(torch.nn.Module()), "__dict__", "__kwdefaults__"})
 
 
 @dataclass
@@ -125,12 +127,9 @@ def call_method(
     if name == "__getitem__" and (example is UNKNOWN or may_catch(tx)):
         return None
     if name in _GIVE_AN_ITEM and example is not UNKNOWN:
-        if isinstance(key := given[0], Literal):
-            must_be_there = name == "__getitem__" and key.value not in kept.stored
-            absent = _default_of(real) if must_be_there else example
-            if not _guard_item(trace, container, key.value, absent):
-                return None
-        elif may_catch(tx):  # nothing can guard an item whose key changes
+        must_be_there = name == "__getitem__" and try_out(given[0]) not in kept.stored
+        absent = _default_of(real) if must_be_there else example
+        if not _guard_item(trace, tx, container, given[0], absent):
             return None
     whole = reference(trace, real, container.source, is_live=False)
     step = Step(method_call(whole, name, *given), is_stateful=True, example=example)
@@ -152,11 +151,15 @@ def finish(trace: Trace) -> None:
     seen = seen_objects(trace)
     proxies = (real for real, _ in seen.values() if type(real) is MappingProxyType)
     looked_into = {*seen, *map(id, gc.get_referents(*proxies))}
-    has_view = has_read_keys_view(trace.output)
+    wholes = {
+        key: next(item for item in inputs_of(kept.steps) if id(item.real) == key)
+        for key, kept in trace.part(_Kept).items()
+    }
+    has_view = may_be_viewed(trace, (whole.real for whole in wholes.values()))
     for key, kept in trace.part(_Kept).items():
         if key in looked_into or has_view:
             trace.deny(kept.steps)
-        _guard_apart(trace, next(i for i in inputs_of(kept.steps) if id(i.real) == key), seen)
+        _guard_apart(trace, wholes[key], seen)
 
 
 def _item_example(real: Any, kept: _Container, name: str, given: Sequence[Node]) -> Any:
@@ -176,8 +179,11 @@ def _item_example(real: Any, kept: _Container, name: str, given: Sequence[Node])
     return example if key is not UNKNOWN and type(example) in SCALARS else UNKNOWN
 
 
-def _guard_item(trace: Trace, container: Variable, key: object, absent: object) -> bool:
-    return guard_kind(trace, container, f"item {key!r}", lambda it: dict.get(it, key, absent))
+def _guard_item(trace: Trace, tx: Translator, whole: Variable, key: Node, absent: object) -> bool:
+    if not isinstance(key, Literal):  # it may be another on the next step
+        return not may_catch(tx)
+    name = f"item {key.value!r}"
+    return guard_kind(trace, tx, whole, name, lambda it: dict.get(it, key.value, absent))
 
 
 def _default_of(real: Any) -> Any:
@@ -191,7 +197,7 @@ def _guard_apart(trace: Trace, container: Input, seen: Seen) -> None:
     alike = (variable for real, variable in seen.values() if type(real) is type(container.real))
     sources = [item.source for item in alike if item.source is not None]
     # Not the dicts inside modules, of which there are hundreds.
-    sources = [source for source in sources if not variables.last_name(source).startswith("_")]
+    sources = [source for source in sources if variables.last_name(source) not in _INNER_DICTS]
     if sources and container.origin is not None:
         claim = "what has been logged is kept apart from the program's containers"
         guard_together(

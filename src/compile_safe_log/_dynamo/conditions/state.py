@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import numbers
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -44,9 +45,9 @@ from compile_safe_log._policy.evidence import UNKNOWN
 _PLAIN_SETTERS = object.__setattr__, type.__setattr__, torch.nn.Module.__setattr__
 _PLAIN_GETTERS = object.__getattribute__, type.__getattribute__
 # What works on a value of one type works on these. None is only ever tested or shown.
-_NUMBERS = int, float, bool
-_ALIKE: dict[type, tuple[type, ...]] = dict.fromkeys(_NUMBERS, _NUMBERS)
-_ALIKE |= {str: (str,), type(None): SCALARS}
+_NUMBERS = int, float, numbers.Real
+_ALIKE: dict[type, tuple[type, ...]] = dict.fromkeys((int, float, bool), _NUMBERS)
+_ALIKE |= {str: (str,), type(None): (type(None), str, *_NUMBERS)}
 _LOGGER_FIELDS = frozenset(vars(logging.Logger("fields")))
 
 
@@ -97,20 +98,26 @@ def read(
         return None
     if reader != "hasattr" and example is not UNKNOWN:
         absent = example if default else UNKNOWN
-        if not guard_kind(trace, owner, name, lambda it: getattr(it, name, absent)):
+        if not guard_kind(trace, tx, owner, name, lambda it: getattr(it, name, absent)):
             return None
     step.example, step.is_inert, step.is_stateful = example, True, stored is not None
     step.follows = trace.part(Writes).last_for(trace, tx, name)
     return record(trace, tx, step)
 
 
-def guard_kind(trace: Trace, owner: Variable, name: str, get: Callable[[Any], object]) -> bool:
+def guard_kind(
+    trace: Trace, tx: Translator, owner: Variable, name: str, get: Callable[[Any], object]
+) -> bool:
     """Compile again once outside code puts another kind of value there. False if it holds one."""
     real = real_value(owner)
-    if (kinds := _ALIKE.get(type(get(real)))) is not None:
-        claim = f"its {name} is of type {' or '.join(kind.__name__ for kind in kinds)}"
-        guard_that(trace, owner.source, real, claim, lambda it: type(get(it)) in kinds)
-    return kinds is not None
+    if (kind := type(get(real))) not in _ALIKE:
+        return False
+    # A format for an int fails on a float, and an `except` block must still get that error.
+    has_try = may_catch(tx) or any(item.opname == "POP_EXCEPT" for item in tx.instructions)
+    kinds = (kind,) if has_try and kind in (int, float) else _ALIKE[kind]
+    claim = f"its {name} is of type {' or '.join(kind.__name__ for kind in kinds)}"
+    guard_that(trace, owner.source, real, claim, lambda it: isinstance(get(it), kinds))
+    return True
 
 
 def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:

@@ -51,11 +51,10 @@ def guarded_sources(output: Output) -> list[Source]:
     return [guard.originating_source for guard in output.guards]
 
 
-def has_read_keys_view(output: Output) -> bool:
-    """Whether Dynamo has copied a `keys()` view from outside, without knowing of which dict."""
+def built_variables(output: Output) -> list[Variable]:
+    """Those that Dynamo has made for objects from outside."""
     built = getattr(output, names.BUILT_VARIABLES)
-    table = getattr(built, "cache", built)  # before torch 2.13, an object holds the dict
-    return any(issubclass(type(variable), names.OutsideKeys) for variable in table.values())
+    return list(getattr(built, "cache", built).values())  # before 2.13, an object holds the dict
 
 
 def contexts_of(tx: Translator) -> Iterator[Variable]:

@@ -9,9 +9,13 @@ from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import containers
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Variable
-from compile_safe_log._dynamo.internals.translators import has_read_keys_view
 from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
 from compile_safe_log._dynamo.tracing.guards import guard_together
+from compile_safe_log._dynamo.tracing.seen_objects import (
+    is_change_forgotten,
+    may_be_viewed,
+    seen_objects,
+)
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import refusals
 
@@ -95,9 +99,13 @@ def finish(trace: Trace) -> None:
     if any(is_a(owner, names.Logger) for owner in effects.store_attr_mutations):
         # Torch 2.16 traces such a write, and never makes it.
         trace.leave_frame(refusals.lost_write("logger", "Keep that state in another object."))
-    changed = [owner for owner in trace.part(Writes).changed if not variables.is_new(owner)]
-    if trace.decisions and any(is_a(owner, names.Dict) for owner in changed):
-        if has_read_keys_view(trace.output):
+    changed = {owner for owner in trace.part(Writes).changed if not variables.is_new(owner)}
+    if trace.decisions and is_change_forgotten(trace):
+        advice = "Read the object before the subgraph or the hook does."
+        trace.leave_frame(refusals.lost_write("value that a subgraph was first to read", advice))
+    if trace.decisions and (dicts := {owner for owner in changed if is_a(owner, names.Dict)}):
+        seen = seen_objects(trace).values()
+        if may_be_viewed(trace, [real for real, it in seen if variables.builtin_part(it) in dicts]):
             trace.leave_frame(refusals.read_another_way("a view of a dict's keys"))
     sets = [owner for owner in changed if is_a(owner, names.Set)]
     for whole in effects.id_to_variable.values() if sets and trace.decisions else ():

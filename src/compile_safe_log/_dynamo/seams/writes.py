@@ -52,3 +52,4 @@ def _note(trace: Trace | None, owner: Variable, name: str | None) -> None:
         trace.part(Writes).note(owner, name)
         log_only.note_change(trace, owner)
         late_text.note_change(trace, owner)
+        seen_objects.note_change(trace, owner)
