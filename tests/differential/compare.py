@@ -16,6 +16,7 @@ import re
 import sys
 import types
 import warnings
+from unittest import mock
 
 import torch
 from differential.programs import KINDS, PRELUDE, WITHOUT_BREAKS, source, statements
@@ -113,6 +114,10 @@ def fault(kind, lines, tally=None):
     for mode in ("defer", "drop"):
         compile_safe_log.install(f"{mode},print=defer")
         got = observe(lines, is_compiled=True)
+        if torch.__version__ < "2.9" and "Unknown format code" in str(got.results):
+            # Dynamo fails on a helper's message, which is its to format. The fallback must hold.
+            with mock.patch.dict(os.environ, COMPILE_SAFE_LOG_STRICT="0"):
+                got = observe(lines, is_compiled=True)
         if problem := difference(got, expected, is_dropping=mode == "drop"):
             if not difference(without_package(lines), expected):
                 return f"{mode}: {problem}"
