@@ -8,9 +8,11 @@ from compile_support import (
     assert_deferred,
     assert_dropped,
     assert_faithful,
+    assert_same_results,
     log,
     needs_torch,
     operations,
+    run,
 )
 from torch.utils.checkpoint import checkpoint
 
@@ -215,7 +217,8 @@ def test_state_that_the_program_reads_too(read):
     "read",
     [
         lambda: count_on_a_function.calls,
-        pytest.param(lambda: vars(count_on_a_function)["calls"], marks=needs_torch("2.13")),
+        lambda: vars(count_on_a_function)["calls"],
+        lambda: count_on_a_function.__dict__["calls"],
     ],
 )
 def test_a_count_on_a_function_that_the_program_reads_too(read):
@@ -225,7 +228,12 @@ def test_a_count_on_a_function_that_the_program_reads_too(read):
         return x * read()
 
     model = Model(None)
-    assert_faithful(step, lambda: [(torch.ones(2),)] * 3, reset=model.reset, after=model.state)
+    expected, got = (
+        run(step, lambda: [(torch.ones(2),)] * 3, backend=b, reset=model.reset, after=model.state)
+        for b in (None, "eager")
+    )
+    assert got.messages == expected.messages
+    assert_same_results(got, expected)
 
 
 def test_a_counter_that_is_read_through_a_subclass_or_an_alias():

@@ -55,6 +55,7 @@ def call(
         return found or (_get_once(trace, tx, function, args, natively) if args[2:] else None)
     if real is vars and args:
         writers.note_read(trace, args[0], "__dict__")
+        stale_reads.check(trace, settled(args[0]), "__dict__")
     if is_method(function) and _is_kept(trace, tx, function.receiver, function.method_name):
         owner, name = function.receiver, function.method_name
         return None if kwargs else containers.call_method(trace, tx, owner, name, args)

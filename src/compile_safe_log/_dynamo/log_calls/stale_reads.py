@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import containers
@@ -33,6 +33,10 @@ def check(trace: Trace, owner: Variable, name: str) -> None:
     if name in _DICT_READERS:
         check_items(trace, owner)
     _check_own_dict(trace, owner, name)
+    if name == "__dict__" and trace.has_logged and type(real := real_value(owner)) is FunctionType:
+        # On torch 2.14, a function's `__dict__` lacks the attributes that the frame has set.
+        if any(real_value(other) is real for other in trace.part(Writes).changed):
+            trace.leave_frame(refusals.read_another_way("an attribute as an item"))
     if not trace.has_logged or name not in trace.part(Writes).names:
         return
     real, table = real_value(owner), trace.output.side_effects.store_attr_mutations
