@@ -152,6 +152,12 @@ class Writes:
                 trace.spare_nodes.append(item.variable.as_proxy().node)
 
 
+def has_new_item(owner: Variable, name: str) -> bool:
+    """Whether the frame has set or deleted this item of a dict."""
+    key = names.HashableKey(variables.constant(name))
+    return settled(entries_of(owner).get(key)) is not settled(_original_entries(owner).get(key))
+
+
 def _is_sequence(owner: Variable) -> bool:
     return is_a(owner, names.List, names.Deque)
 

@@ -219,6 +219,8 @@ def _is_container(trace: Trace, container: Variable, name: str) -> bool:
     kind = type(real_value(container)) if is_unread(container) else object
     if not issubclass(kind, (*_METHODS,)) or trace.region is not None or is_in_whole_helper(trace):
         return False
+    if kind is dict and "__builtins__" in real_value(container):
+        return False  # a module's globals, which code reads without looking into the dict
     return any(
         name in methods and getattr(kind, name, None) is getattr(base, name)
         for base, methods in _METHODS.items()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from types import FunctionType, ModuleType
 
-from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.capture.writes import Writes, has_new_item
 from compile_safe_log._dynamo.conditions import containers
 from compile_safe_log._dynamo.internals import names, variables
-from compile_safe_log._dynamo.internals.protocols import Source, Variable
+from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
 from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.seen_objects import (
@@ -62,9 +62,26 @@ def check_items(trace: Trace, container: Variable) -> None:
         return
     effects, real, container = trace.output.side_effects, real_value(container), settled(container)
     if issubclass(type(real), dict) or (is_a(container, names.Dict) and container.source):
-        for fields in map(_dict_of, effects.store_attr_mutations):
+        for owner in effects.store_attr_mutations:
+            is_global = is_a(owner, names.Global)
+            fields = trace.output.root_tx.f_globals if is_global else _dict_of(owner)
             if real is fields or effects.id_to_variable.get(id(fields)) is container:
                 trace.leave_frame(refusals.read_another_way("an attribute as an item"))
+
+
+def check_global(trace: Trace, tx: Translator, name: str) -> None:
+    """A global is about to be read. It may have been set in `globals()`, or on its module."""
+    if not trace.has_logged or not (writes := trace.part(Writes)).names:
+        return
+    effects, scope = trace.output.side_effects, tx.f_globals
+    whole = effects.id_to_variable.get(id(scope))
+    if whole in writes.changed and is_a(whole, names.Dict) and has_new_item(whole, name):
+        trace.leave_frame(refusals.read_another_way("an item as a global"))
+    # Dynamo reads the globals of any other module as its attributes.
+    if name in writes.names and scope is trace.output.root_tx.f_globals:
+        for owner, fields in effects.store_attr_mutations.items():
+            if name in fields and _dict_of(owner) is scope:
+                trace.leave_frame(refusals.read_another_way("an attribute as a global"))
 
 
 def _check_own_dict(trace: Trace, owner: Variable, name: str) -> None:

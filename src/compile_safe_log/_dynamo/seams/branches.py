@@ -18,6 +18,7 @@ def patch(patches: Patches) -> None:
     handlers: dict[str, Handler] = {
         **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
         **dict.fromkeys(_ITERATING, _iterate),
+        "LOAD_GLOBAL": _read_global,
         "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
         "STORE_SUBSCR": lambda trace, tx, _: containers.store_item(trace, tx),
         "BINARY_SUBSCR": _read_item,
@@ -32,6 +33,11 @@ def patch(patches: Patches) -> None:
 def _read_item(trace: Trace, tx: Translator, _: Instruction) -> bool:
     stale_reads.check_items(trace, tx.stack[-2])
     return containers.read_item(trace, tx)
+
+
+def _read_global(trace: Trace, tx: Translator, instruction: Instruction) -> bool:
+    stale_reads.check_global(trace, tx, instruction.argval)
+    return False
 
 
 def _iterate(trace: Trace, tx: Translator, _: Instruction) -> bool:
