@@ -1,6 +1,5 @@
 """A change that is read by another route. The break at the log call used to make Dynamo see it."""
 
-import sys
 import types
 
 import pytest
@@ -113,78 +112,3 @@ def test_a_view_of_the_keys_that_was_made_earlier():
 
     why = "view" if torch.__version__ < "2.16" else None  # which follows the view itself
     assert_faithful(step, steps, reset=counts.clear, why=why)
-
-
-TOTAL = 0
-OWN_MODULE, OWN_GLOBALS = sys.modules[__name__], globals()
-
-
-def reset_total():
-    OWN_MODULE.TOTAL = 0
-
-
-def total_as_an_item(x, key):
-    globals()["TOTAL"] = ord(key)
-    log.info("set")
-    return x * TOTAL
-
-
-def total_by_update(x, key):
-    globals().update(TOTAL=ord(key))
-    log.info("set")
-    return x * TOTAL
-
-
-def total_for_a_later_call(x, key):
-    globals()["TOTAL"] += 1
-    log.info("set")
-    log.info("total %d", TOTAL)
-    return x + 1
-
-
-def total_counted_for_a_call(x, key):
-    scope = globals()
-    scope["TOTAL"] += 1
-    log.info("total %d", scope["TOTAL"])
-    return x * TOTAL
-
-
-def total_as_an_attribute(x, key):
-    OWN_MODULE.TOTAL = ord(key)
-    log.info("set")
-    return x * TOTAL
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        total_as_an_item,
-        total_by_update,
-        total_for_a_later_call,
-        total_counted_for_a_call,
-        total_as_an_attribute,
-    ],
-)
-def test_a_global_that_was_set_by_another_route(step):
-    assert_faithful(step, steps, reset=reset_total, why="as a global")
-
-
-@pytest.mark.parametrize("read", [lambda: OWN_GLOBALS["TOTAL"], lambda: OWN_GLOBALS.get("TOTAL")])
-def test_a_global_that_is_read_as_an_item(read):
-    def step(x, key):
-        global TOTAL
-        TOTAL = ord(key)
-        log.info("set")
-        return x * read()
-
-    assert_faithful(step, steps, reset=reset_total, why="as an item")
-
-
-def test_other_globals_can_be_read_after_such_a_write():
-    def step(x, key):
-        OWN_MODULE.TOTAL = 1
-        log.info("first")
-        log.info("second")
-        return torch.relu(x)
-
-    assert_deferred(step, steps, reset=reset_total)

@@ -183,6 +183,8 @@ def _read_by_name(
     owner, given, *default = map(settled, args)
     is_loggers = receiver_value(owner) is not UNKNOWN
     name = constant_value(given) if is_loggers else variables.literal_value(given)
+    if type(asked := real_value(given)) is str:
+        stale_reads.check_by_name(trace, owner, asked)
     if not isinstance(name, str):
         return None
     writers.note_read(trace, owner, name)

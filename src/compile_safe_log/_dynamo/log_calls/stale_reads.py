@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from types import FunctionType, ModuleType
+from typing import Any
 
 from compile_safe_log._dynamo.capture.writes import Writes, has_new_item
 from compile_safe_log._dynamo.conditions import containers
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
-from compile_safe_log._dynamo.tracing.guards import guard_together
+from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
+from compile_safe_log._dynamo.tracing.guards import guard_that, guard_together
 from compile_safe_log._dynamo.tracing.seen_objects import (
     is_change_forgotten,
     may_be_viewed,
@@ -18,6 +19,7 @@ from compile_safe_log._dynamo.tracing.seen_objects import (
 )
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import refusals
+from compile_safe_log._policy.evidence import UNKNOWN
 
 _DICT_READERS = "get", "setdefault", "pop", "items", "values", "keys", "copy"
 
@@ -26,34 +28,66 @@ class _Apart(dict[tuple[Source, Source], None]):
     """Pairs of objects of which one was written and the other then read, under one name."""
 
 
+class _Absent(dict[tuple[Source, str], ModuleType]):
+    """Names that were asked of a module that lacks them. Dynamo has no guard for that."""
+
+
+def check_by_name(trace: Trace, owner: Variable, name: str) -> None:
+    """`getattr` or `hasattr` is about to be called."""
+    real = real_value(owner)
+    if type(real) is ModuleType and name not in vars(real) and owner.source is not None:
+        trace.part(_Absent)[owner.source, name] = real
+    check(trace, owner, name)
+
+
 def check(trace: Trace, owner: Variable, name: str) -> None:
-    """An attribute is about to be read. Dynamo looks for a pending write on that object alone."""
+    """An attribute is about to be read. Dynamo looks for a pending write on that variable alone."""
     if not trace.has_logged and not trace.steps:
         return
     if name in _DICT_READERS:
         check_items(trace, owner)
     _check_own_dict(trace, owner, name)
-    if name == "__dict__" and trace.has_logged and type(real := real_value(owner)) is FunctionType:
-        # On torch 2.14, a function's `__dict__` lacks the attributes that the frame has set.
-        if any(real_value(other) is real for other in trace.part(Writes).changed):
-            trace.leave_frame(refusals.read_another_way("an attribute as an item"))
-    if not trace.has_logged or name not in trace.part(Writes).names:
+    if not trace.has_logged:
         return
     real, table = real_value(owner), trace.output.side_effects.store_attr_mutations
+    # A class's `__dict__` lacks what the frame has set, and so does a function's on torch 2.14.
+    is_behind = name == "__dict__" and issubclass(type(real), (type, FunctionType))
+    if is_behind and any(real_value(it) is real for it in (*trace.part(Writes).changed, *table)):
+        trace.leave_frame(refusals.read_another_way("an attribute as an item"))
+    if name not in trace.part(Writes).names:
+        return
     for other in [other for other, fields in table.items() if name in fields]:
-        written = real_value(other)
-        if written is real or other.source is None:
+        if other is owner or other.source is None:
             continue
-        bases = real.__mro__ if isinstance(real, type) else type(real).__mro__
-        is_inherited = any(written is base for base in bases) and name not in getattr(
-            real, "__dict__", ()
-        )
-        is_global = is_a(other, names.Global) and type(real) is ModuleType
-        if is_inherited or (is_global and vars(real) is trace.output.root_tx.f_globals):
+        if _may_miss(trace, owner, name, other):
             raise names.Unsupported(f"`{name}` is read by another route than it was written")
+        written = real_value(other)
         is_argument = is_a(other.source, names.LocalSource) or is_a(owner.source, names.LocalSource)
-        if type(written) is type(real) and is_argument and owner.source is not None:
+        is_alike = written is not real and type(written) is type(real)
+        if is_alike and is_argument and owner.source is not None:
             trace.part(_Apart)[other.source, owner.source] = None
+
+
+def _may_miss(trace: Trace, owner: Variable, name: str, other: Variable) -> bool:
+    """False if reading `owner` surely finds the write to `other`, or has nothing to do with it."""
+    real, written = real_value(owner), real_value(other)
+    if (scope := _scope_of(trace, other)) is not None:
+        # An `import` makes a new variable, while an unread one will become the one that Dynamo has.
+        return _dict_of(owner) is scope and not (written is real and is_unread(owner))
+    if not issubclass(type(written), type) or written is real:
+        return False
+    if is_a(owner, names.Super):
+        owner = settled(variables.field(owner, "objvar") or owner)
+        real, is_own = real_value(owner), False
+    elif (own := _pending_on(trace, owner).get(name)) is not None:
+        is_own = not is_a(own, names.Deleted)
+    else:
+        is_own = name in (_dict_of(owner) or ())
+    kind = variables.python_type(owner) if real is UNKNOWN else type(real)
+    if kind is None:
+        return True
+    bases = (*kind.__mro__, *real.__mro__) if issubclass(type(real), type) else kind.__mro__
+    return not is_own and any(written is base for base in bases)
 
 
 def check_items(trace: Trace, container: Variable) -> None:
@@ -62,9 +96,7 @@ def check_items(trace: Trace, container: Variable) -> None:
         return
     effects, real, container = trace.output.side_effects, real_value(container), settled(container)
     if issubclass(type(real), dict) or (is_a(container, names.Dict) and container.source):
-        for owner in effects.store_attr_mutations:
-            is_global = is_a(owner, names.Global)
-            fields = trace.output.root_tx.f_globals if is_global else _dict_of(owner)
+        for fields in map(_dict_of, effects.store_attr_mutations):
             if real is fields or effects.id_to_variable.get(id(fields)) is container:
                 trace.leave_frame(refusals.read_another_way("an attribute as an item"))
 
@@ -77,11 +109,26 @@ def check_global(trace: Trace, tx: Translator, name: str) -> None:
     whole = effects.id_to_variable.get(id(scope))
     if whole in writes.changed and is_a(whole, names.Dict) and has_new_item(whole, name):
         trace.leave_frame(refusals.read_another_way("an item as a global"))
-    # Dynamo reads the globals of any other module as its attributes.
-    if name in writes.names and scope is trace.output.root_tx.f_globals:
-        for owner, fields in effects.store_attr_mutations.items():
-            if name in fields and _dict_of(owner) is scope:
-                trace.leave_frame(refusals.read_another_way("an attribute as a global"))
+    is_root = scope is trace.output.root_tx.f_globals
+    for owner, fields in effects.store_attr_mutations.items() if name in writes.names else ():
+        written = _scope_of(trace, owner) if name in fields else None
+        # Dynamo finds a name that is there already: as a global, or on any other module.
+        is_found = written is scope and name in scope and is_a(owner, names.Global) == is_root
+        if not is_found and (written is scope or written is tx.f_builtins):
+            trace.leave_frame(refusals.read_another_way("an attribute as a global"))
+
+
+def _scope_of(trace: Trace, owner: Variable) -> object:
+    """The globals that a write to this variable goes to, if it is a global or a module."""
+    if is_a(owner, names.Global):
+        return trace.output.root_tx.f_globals
+    return _dict_of(owner) if issubclass(type(real_value(owner)), ModuleType) else None
+
+
+def _pending_on(trace: Trace, owner: Variable) -> dict[str, Variable]:
+    effects = trace.output.side_effects
+    tracked = effects.id_to_variable.get(id(real_value(owner)), owner)
+    return effects.store_attr_mutations.get(tracked, {})
 
 
 def _check_own_dict(trace: Trace, owner: Variable, name: str) -> None:
@@ -99,11 +146,15 @@ def _check_own_dict(trace: Trace, owner: Variable, name: str) -> None:
         trace.leave_frame(refusals.read_another_way("an item as an attribute"))
 
 
-def _dict_of(owner: Variable) -> object:
+def _dict_of(owner: Variable) -> Any:
     try:
         return object.__getattribute__(real_value(owner), "__dict__")
     except AttributeError:
         return None
+
+
+def _guard_absent(trace: Trace, source: Source, module: ModuleType, name: str) -> None:
+    guard_that(trace, source, module, f"it has no {name}", lambda it: name not in vars(it))
 
 
 def finish(trace: Trace) -> None:
@@ -116,11 +167,19 @@ def finish(trace: Trace) -> None:
             claim,
             lambda *v: all(a is not b for a, b in zip(v[::2], v[1::2], strict=True)),
         )
+    for (source, name), module in trace.part(_Absent).items():
+        if name in trace.part(Writes).names:
+            _guard_absent(trace, source, module, name)
     effects = trace.output.side_effects
     if any(is_a(owner, names.Logger) for owner in effects.store_attr_mutations):
         # Torch 2.16 traces such a write, and never makes it.
         trace.leave_frame(refusals.lost_write("logger", "Keep that state in another object."))
     changed = {owner for owner in trace.part(Writes).changed if not variables.is_new(owner)}
+    scopes = {id(_scope_of(trace, owner)) for owner in effects.store_attr_mutations} - {id(None)}
+    if scopes and not scopes.isdisjoint(seen_objects(trace)):
+        trace.leave_frame(refusals.read_another_way("a global as an item"))
+    if any(it.source and variables.last_name(it.source) == "__kwdefaults__" for it in changed):
+        trace.leave_frame(refusals.read_another_way("a function's default"))
     if trace.decisions and is_change_forgotten(trace):
         advice = "Read the object before the subgraph or the hook does."
         trace.leave_frame(refusals.lost_write("value that a subgraph was first to read", advice))
