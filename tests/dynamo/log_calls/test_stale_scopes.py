@@ -135,6 +135,21 @@ def test_a_flag_that_the_module_lacks_at_first(ask):
     assert_like_eager(step, lambda: OWN_GLOBALS.pop("HAS_WARNED", None))
 
 
+@needs_torch("2.16")  # earlier releases lose a write to a function's `__dict__`
+def test_a_flag_that_a_function_lacks_at_first():
+    def warn_once(text):
+        if not getattr(warn_once, "is_done", False):
+            warn_once.__dict__["is_done"] = True
+            log.warning(text)
+
+    def step(x, key):
+        warn_once("first")
+        warn_once("second")
+        return x + 1
+
+    assert_like_eager(step, vars(warn_once).clear)
+
+
 def test_a_global_that_hides_a_builtin():
     def step(x, key):
         global oct
@@ -183,10 +198,11 @@ def reset_scale():
     [
         lambda: Child().scale,
         lambda: getattr(CHILD, "scale", 1),
-        lambda: getattr(Child, "scale", 1),
         lambda: CHILD.inherited(),
-        lambda: Base.__dict__["scale"],
-        lambda: vars(Base).get("scale"),
+        # Older releases get these wrong with no log call.
+        pytest.param(lambda: getattr(Child, "scale", 1), marks=needs_torch("2.13")),
+        pytest.param(lambda: Base.__dict__["scale"], marks=needs_torch("2.13")),
+        pytest.param(lambda: vars(Base).get("scale"), marks=needs_torch("2.13")),
     ],
 )
 def test_a_class_attribute_that_is_read_by_another_route(read):
@@ -215,6 +231,7 @@ def test_a_class_attribute_that_a_deletion_uncovers():
         vars(CHILD).pop("scale", None)
 
 
+@needs_torch("2.13")  # before which a write to a class breaks the graph
 def test_a_new_object_with_its_own_attribute_makes_no_break():
     def step(x, key):
         Base.scale = 2

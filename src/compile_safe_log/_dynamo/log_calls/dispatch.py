@@ -184,7 +184,7 @@ def _read_by_name(
     is_loggers = receiver_value(owner) is not UNKNOWN
     name = constant_value(given) if is_loggers else variables.literal_value(given)
     if type(asked := real_value(given)) is str:
-        stale_reads.check_by_name(trace, owner, asked)
+        stale_reads.check(trace, owner, asked)
     if not isinstance(name, str):
         return None
     writers.note_read(trace, owner, name)
@@ -192,6 +192,7 @@ def _read_by_name(
         kept := state.read(trace, tx, owner, name, reader, *default)
     ):
         return kept
+    stale_reads.note_asked(trace, owner, name)
     return (
         attribute(trace, tx, owner, name, natively) if is_loggers and reader == "getattr" else None
     )

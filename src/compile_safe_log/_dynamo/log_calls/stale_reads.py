@@ -28,16 +28,16 @@ class _Apart(dict[tuple[Source, Source], None]):
     """Pairs of objects of which one was written and the other then read, under one name."""
 
 
-class _Absent(dict[tuple[Source, str], ModuleType]):
-    """Names that were asked of a module that lacks them. Dynamo has no guard for that."""
+class _Absent(dict[tuple[Source, str], object]):
+    """Names that were asked of a module or a function that lacks them. Dynamo has no guard."""
 
 
-def check_by_name(trace: Trace, owner: Variable, name: str) -> None:
-    """`getattr` or `hasattr` is about to be called."""
+def note_asked(trace: Trace, owner: Variable, name: str) -> None:
+    """Dynamo, and not the plan, is about to answer `getattr` or `hasattr`."""
     real = real_value(owner)
-    if type(real) is ModuleType and name not in vars(real) and owner.source is not None:
+    is_absent = type(real) in (ModuleType, FunctionType) and name not in vars(real)
+    if is_absent and owner.source is not None:
         trace.part(_Absent)[owner.source, name] = real
-    check(trace, owner, name)
 
 
 def check(trace: Trace, owner: Variable, name: str) -> None:
@@ -153,8 +153,8 @@ def _dict_of(owner: Variable) -> Any:
         return None
 
 
-def _guard_absent(trace: Trace, source: Source, module: ModuleType, name: str) -> None:
-    guard_that(trace, source, module, f"it has no {name}", lambda it: name not in vars(it))
+def _guard_absent(trace: Trace, source: Source, owner: object, name: str) -> None:
+    guard_that(trace, source, owner, f"it has no {name}", lambda it: name not in vars(it))
 
 
 def finish(trace: Trace) -> None:
@@ -167,9 +167,9 @@ def finish(trace: Trace) -> None:
             claim,
             lambda *v: all(a is not b for a, b in zip(v[::2], v[1::2], strict=True)),
         )
-    for (source, name), module in trace.part(_Absent).items():
+    for (source, name), real in trace.part(_Absent).items():
         if name in trace.part(Writes).names:
-            _guard_absent(trace, source, module, name)
+            _guard_absent(trace, source, real, name)
     effects = trace.output.side_effects
     if any(is_a(owner, names.Logger) for owner in effects.store_attr_mutations):
         # Torch 2.16 traces such a write, and never makes it.
