@@ -14,8 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from compile_safe_log._dynamo.counting.events import Position
+from compile_safe_log._dynamo.guessing.evidence import is_log_call
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy.bytecode import DottedName
-from compile_safe_log._policy.evidence import UNKNOWN, is_log_call
 
 Part = Literal["call", "argument", "test"]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from compile_safe_log._plan.stand_ins import Path
-from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.refusals import Refusal
 
 # Where an instruction is: the id of its code and its index, then the same for each inlining frame.
 Site = tuple[tuple[int, int], ...]
 SCALARS = (int, float, bool, str, type(None))
+UNKNOWN: Final[Any] = object()
+"""Stands for a value that cannot be had without running the program."""
 
 
 class Node:
@@ -28,8 +29,8 @@ class Literal(Node):
 
 
 @dataclass(eq=False)
-class Helper(Node):
-    """A name in `helpers`, such as "builtins.format", or "module:name" of a loaded module."""
+class RuntimeName(Node):
+    """A name in `runtime`, such as "builtins.format", or "module:name" of a loaded module."""
 
     path: str
 
@@ -224,8 +225,8 @@ def is_literal(value: Any) -> bool:
     return type(value) in (str, bytes, bool, type(None))
 
 
-def helper_call(path: str, *args: Node) -> Call:
-    return Call(Helper(path), args)
+def runtime_call(path: str, *args: Node) -> Call:
+    return Call(RuntimeName(path), args)
 
 
 def method_call(owner: Node, name: str, *args: Node) -> Call:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from compile_safe_log._plan.nodes import (
     Attribute,
     Call,
-    Helper,
     Items,
     Literal,
     Node,
     Operation,
+    RuntimeName,
     Slot,
 )
 
@@ -36,7 +36,7 @@ def preview(node: Node) -> str:
             return glue.join(map(preview, items))[:_LONGEST]
         case Call(Attribute(owner, _)):
             return preview(owner)
-        case Call(Helper(path), [first, *_]) if path in _SHOW_THEIR_ARGUMENT:
+        case Call(RuntimeName(path), [first, *_]) if path in _SHOW_THEIR_ARGUMENT:
             return preview(first)
         case Operation("%", [Literal(str()) as template, values]):
             return message([template, *(values.items if isinstance(values, Items) else [values])])

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from compile_safe_log import _state
-from compile_safe_log._plan import helpers
+from compile_safe_log._plan import runtime
 from compile_safe_log._plan.rewind import Rewind
 from compile_safe_log._plan.stand_ins import Scope, callers_of, compile_stand_in
 
@@ -36,10 +36,10 @@ def run(plan: str, values: list[Any], later: list[BaseException | Rewind] | None
     try:
         if outer_frames and (callers := callers_of(sys._getframe(1), outer_frames)):
             for root in roots:
-                callers[0](*callers[1:], root, values, helpers, inner)
+                callers[0](*callers[1:], root, values, runtime, inner)
         else:
             for root in roots:
-                root(values, helpers, inner)
+                root(values, runtime, inner)
     except BaseException as error:
         if later is None:
             raise

@@ -1,4 +1,4 @@
-"""Write a plan's nodes down as Python, which reads its values from `v` and its helpers from `k`.
+"""Write a plan's nodes down as Python, which reads its values from `v` and its runtime from `k`.
 
 The stored form is the JSON list `[scopes, steps, spare slots, outer frames]`. A plan that changes
 the program's state has a fifth item, the slot of its `Rewind`.
@@ -11,11 +11,11 @@ import keyword
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compile_safe_log._plan import helpers
+from compile_safe_log._plan import runtime
 from compile_safe_log._plan.nodes import (
+    UNKNOWN,
     Attribute,
     Call,
-    Helper,
     Input,
     Items,
     Literal,
@@ -23,12 +23,12 @@ from compile_safe_log._plan.nodes import (
     Operation,
     Pairs,
     Rewind,
+    RuntimeName,
     Slot,
     Step,
     slots_in,
 )
 from compile_safe_log._plan.stand_ins import Scope
-from compile_safe_log._policy.evidence import UNKNOWN
 
 _Places = Mapping[Slot, int]
 
@@ -52,7 +52,7 @@ def as_function(steps: Sequence[Step], inputs: Sequence[Input]) -> Callable[...,
     """A function of the inputs that gives the last step's value, for a guard to call."""
     places = {slot: place for place, slot in enumerate([*inputs, *steps])}
     lines = [f" v[{places[step]}] = {source(step.value, places)}" for step in steps]
-    namespace: dict[str, Any] = {"k": helpers, "spare": [None] * len(steps)}
+    namespace: dict[str, Any] = {"k": runtime, "spare": [None] * len(steps)}
     exec("\n".join(["def run(*v):", " v = [*v, *spare]", *lines, " return v[-1]"]), namespace)
     return namespace["run"]  # type: ignore[no-any-return]
 
@@ -63,7 +63,7 @@ def try_out(value: Node) -> Any:
     if any(slot.example is UNKNOWN for slot in slots):
         return UNKNOWN
     text = source(value, {slot: place for place, slot in enumerate(slots)})
-    return eval(text, {"k": helpers, "v": [slot.example for slot in slots]})
+    return eval(text, {"k": runtime, "v": [slot.example for slot in slots]})
 
 
 def source(node: Node, places: _Places) -> str:
@@ -75,7 +75,7 @@ def source(node: Node, places: _Places) -> str:
             return f"v[{places[node]}]"
         case Literal(value):
             return f"({value!r})"
-        case Helper(path):
+        case RuntimeName(path):
             module, _, name = path.rpartition(":")
             return f"k.loaded({module!r}).{name}" if module else f"k.{name}"
         case Attribute(owner, name):

@@ -26,7 +26,7 @@ class Kind(enum.Enum):
 
 
 class PureFunction(NamedTuple):
-    path: str  # from the plan's helpers
+    path: str  # from the plan's runtime
     kind: Kind
 
 

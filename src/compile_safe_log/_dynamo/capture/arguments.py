@@ -18,7 +18,7 @@ import torch
 from compile_safe_log._dynamo.capture import exceptions
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
-from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
+from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, unwrap
 from compile_safe_log._dynamo.tracing import purity, tensor_copies
 from compile_safe_log._dynamo.tracing.call_stack import site_of
 from compile_safe_log._dynamo.tracing.speculative import is_host, is_method
@@ -26,21 +26,21 @@ from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import nodes
 from compile_safe_log._plan.nodes import (
     SCALARS,
+    UNKNOWN,
     Attribute,
     Call,
-    Helper,
     Input,
     Items,
     Literal,
     Node,
     Pairs,
     Refused,
-    helper_call,
+    RuntimeName,
     method_call,
+    runtime_call,
 )
 from compile_safe_log._plan.text import try_out
 from compile_safe_log._policy import refusals
-from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.operations import Kind, pure_function
 
 _VIEWS = {type({}.keys()): "keys", type({}.values()): "values", type({}.items()): "items"}
@@ -73,7 +73,7 @@ def constant(value: object) -> Node:
     if nodes.is_literal(value):
         return Literal(value)  # type: ignore[arg-type]
     if (known := pure_function(value)) and known.kind is not Kind.GAUGE:
-        return Helper(known.path)
+        return RuntimeName(known.path)
     is_inert = _is_inert(value)
     example, preview = (value, str(value)) if is_inert else (UNKNOWN, "<?>")
     return Input(preview=preview, example=example, is_inert=is_inert, real=value)
@@ -103,7 +103,7 @@ class Capture:
         self._copies_containers = site_of(tx) in trace.memory.copies_containers
 
     def __call__(self, variable: Variable) -> Node:
-        variable = settled(variable)
+        variable = unwrap(variable)
         if len(self._open) == _DEEPEST or any(variable is other for other in self._open):
             return Refused(refusals.unsupported_value("a deeply nested container"))
         self._open.append(variable)
@@ -130,18 +130,20 @@ class Capture:
             if variable.after is not None:
                 return Refused(refusals.unsupported_value("a method of super()"))
             return Attribute(self(variable.receiver), variable.method_name)
-        if variables.is_unread(variable) and not self._needs_copy(value := real_value(variable)):
+        if variables.is_unrealized(variable) and not self._needs_copy(
+            value := real_value(variable)
+        ):
             if pure_function(value) is None:
                 return reference(self.trace, value, variable.source)
-        elif arithmetic := variables.put_off_arithmetic(variable):
+        elif arithmetic := variables.lazy_arithmetic(variable):
             function = Input(example=arithmetic[0], real=arithmetic[0])
             return self.call(function, arithmetic[1], {})
         variable = variable.realize()
-        if is_a(variable, names.Tensor):
+        if is_a(variable, names.TensorVariable):
             return self._tensor(variable)
-        if is_a(variable, names.SymNumber):
+        if is_a(variable, names.SymNodeVariable):
             return tensor_copies.copy_number(self.trace, self.tx, variable)
-        if is_a(variable, names.PutOffText):
+        if is_a(variable, names.StringFormatVariable):
             return self._text(variable)
         return self._object(variable)
 
@@ -160,7 +162,7 @@ class Capture:
         return purity.is_written_since(self.trace.output, since, [fake])
 
     def _needs_copy(self, value: object) -> bool:
-        """Whether an unread value from outside is better traced than handed over."""
+        """Whether an unrealized value from outside is better traced than handed over."""
         if self.purpose is Purpose.STATE:
             return False
         if isinstance(value, torch.Tensor):
@@ -170,7 +172,7 @@ class Capture:
 
     def _tensor(self, variable: Variable) -> Node:
         trace, tx, fake = self.trace, self.tx, variables.fake_of(variable)
-        is_array = is_a(variable, names.Array)
+        is_array = is_a(variable, names.NumpyNdarrayVariable)
         obstacle = "" if is_array else tensor_copies.why_not_copied(fake, variable.python_type())
         if is_array and isinstance(
             real := self._real_object(variable), sys.modules["numpy"].generic
@@ -179,7 +181,7 @@ class Capture:
             return reference(trace, real, variable.source, is_live=False)
         if self.purpose is Purpose.STATE:
             is_outside = variable.as_proxy().node.graph is trace.output.tracers[0].graph
-            if not is_outside or names.is_transformed_tensor(fake):
+            if not is_outside or names.is_functorch_wrapped_tensor(fake):
                 return Refused(refusals.unsupported_value("a tensor of a subgraph"))
             return Input(preview="<tensor>", has_tensor=True, variable=variable)
         if is_array and trace.region is not None:
@@ -199,10 +201,12 @@ class Capture:
                 for name in ("to_local", "size", "stride")
             )
             layout = (Input(real=part) for part in (fake.device_mesh, tuple(fake.placements)))
-            return helper_call("dtensor", local, *layout, *shape)
+            return runtime_call("dtensor", local, *layout, *shape)
         copy = tensor_copies.copy_tensor(trace, tx, variable)
-        is_number = is_a(variable, names.NumberAsTensor) and field(variable, "need_unwrap")
-        if is_number and not is_a(copy.variable, names.NumberAsTensor):
+        is_number = is_a(variable, names.UnspecializedPythonVariable) and field(
+            variable, "need_unwrap"
+        )
+        if is_number and not is_a(copy.variable, names.UnspecializedPythonVariable):
             return method_call(copy, "item")
         if self.purpose is not Purpose.READ and (copy.is_on_device or not fake.is_cpu):
             # CUDA graphs overwrite their outputs on the next step, and a handler may keep them.
@@ -212,7 +216,7 @@ class Capture:
     def _object(self, variable: Variable) -> Node:
         kind, value = variables.python_type(variable), real_value(variable)
         is_outside = variable.source is not None and not variables.is_new(variable)
-        if is_a(variable, names.Constant) and (_is_inert(value) or not is_outside):
+        if is_a(variable, names.ConstantVariable) and (_is_inert(value) or not is_outside):
             return constant(value)
         if kind is None:
             return Refused(refusals.unsupported_value("an object"))
@@ -226,12 +230,12 @@ class Capture:
             return copy
         if issubclass(kind, BaseException) and not (is_outside and value is not UNKNOWN):
             return exceptions.rebuild(self.trace, variable, constant(kind), self)
-        if variables.is_new(variable) and is_a(variable, names.Object):
+        if variables.is_new(variable) and is_a(variable, names.UserDefinedObjectVariable):
             return self._instance(variable, kind)
         if value is UNKNOWN and variable.is_python_constant() and not variables.is_new(variable):
             value = variable.as_python_constant()
         if value is not UNKNOWN and pure_function(value) is None:
-            if is_outside or is_a(variable, names.Logger):
+            if is_outside or is_a(variable, names.LoggingLoggerVariable):
                 return reference(self.trace, value, variable.source)
         if _is_inert(value) or isinstance(value, _IMMUTABLE) or _is_layout(value):
             return constant(value)
@@ -247,15 +251,15 @@ class Capture:
     def _container(self, variable: Variable, kind: type) -> Node | None:
         self.copied += [variable, variables.builtin_part(variable)]
         if kind is slice:
-            return helper_call("builtins.slice", *map(self, field(variable, "items")))
-        if kind in _VIEWS and is_a(variable, names.DictView):
+            return runtime_call("builtins.slice", *map(self, field(variable, "items")))
+        if kind in _VIEWS and is_a(variable, names.DictViewVariable):
             return method_call(self(field(variable, "dv_dict")), _VIEWS[kind])
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
             pairs = self._pairs(variable)
             if kind is collections.defaultdict:
                 factory = self(field(variable, "default_factory"))
-                return helper_call("collections.defaultdict", factory, pairs)
-            return pairs if kind is dict else helper_call("collections.OrderedDict", pairs)
+                return runtime_call("collections.defaultdict", factory, pairs)
+            return pairs if kind is dict else runtime_call("collections.OrderedDict", pairs)
         is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
         is_result = issubclass(kind, tuple) and kind.__module__ == "torch.return_types"
         if not (is_named or is_result or kind in (*_MUTABLE, tuple, frozenset, torch.Size)):
@@ -264,9 +268,9 @@ class Capture:
             list if kind is list else tuple, [*map(self, variables.items_of(self.tx, variable))]
         )
         if kind is torch.Size:
-            return helper_call("size", *items.items)
+            return runtime_call("size", *items.items)
         if kind is collections.deque:
-            return helper_call("collections.deque", items, self(field(variable, "maxlen")))
+            return runtime_call("collections.deque", items, self(field(variable, "maxlen")))
         if kind in (set, frozenset):
             return Call(constant(kind), [items])
         if is_named or is_result:
@@ -276,7 +280,7 @@ class Capture:
 
     def _pairs(self, variable: Variable) -> Node:
         table = variables.builtin_part(variable)
-        if not is_a(table, names.Dict):
+        if not is_a(table, names.ConstDictVariable):
             return Refused(refusals.unsupported_value("a mapping"))
         variables.items_of(self.tx, table)  # for the guard on its keys
         return Pairs(
@@ -288,7 +292,11 @@ class Capture:
         base = next(base for base in kind.__mro__ if not base.__flags__ & _IS_HEAP_TYPE)
         fields = self.trace.output.side_effects.store_attr_mutations.get(variable, {})
         attributes = Pairs(
-            [(Literal(name), self(v)) for name, v in fields.items() if not is_a(v, names.Deleted)]
+            [
+                (Literal(name), self(v))
+                for name, v in fields.items()
+                if not is_a(v, names.DeletedVariable)
+            ]
         )
         parts = [constant(kind), attributes, Input(real=base)]
         if base in (dict, collections.OrderedDict):
@@ -300,7 +308,7 @@ class Capture:
             return Refused(refusals.unsupported_value(kind.__name__))
         if hasattr(kind, "__del__") or not _has_plain_constructor(kind, base):
             return Refused(refusals.unsupported_value(kind.__name__))
-        return helper_call("instance", *parts)
+        return runtime_call("instance", *parts)
 
 
 def _has_plain_constructor(kind: type, base: type) -> bool:

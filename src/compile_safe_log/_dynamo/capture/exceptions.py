@@ -9,7 +9,7 @@ from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import raised_exception
 from compile_safe_log._dynamo.tracing.call_stack import line_of
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Items, Literal, Node, Pairs, Refused, helper_call
+from compile_safe_log._plan.nodes import Items, Literal, Node, Pairs, Refused, runtime_call
 from compile_safe_log._plan.stand_ins import is_dynamo_code, original_name
 from compile_safe_log._policy import refusals
 
@@ -55,7 +55,7 @@ def rebuild(
         (tx.f_code.co_filename, original_name(tx.f_code.co_name), line)
         for tx, line in trace.part(_Raised).frames.get(variable, ())
     ]
-    return helper_call(
+    return runtime_call(
         "exception",
         kind,
         Items(tuple, [*map(capture, variables.field(core, "args"))]),

@@ -12,17 +12,17 @@ from typing import Any
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import entries_of, field, is_a, settled
+from compile_safe_log._dynamo.internals.variables import entries_of, field, is_a, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import place_of
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import nodes
-from compile_safe_log._plan.nodes import Helper, Input, Literal, Node, Step, method_call
+from compile_safe_log._plan.nodes import Input, Literal, Node, RuntimeName, Step, method_call
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import Refusal
 
 # An object and the name of an attribute, or None for its contents.
 Location = tuple[Variable, str | None]
-_ABSENT = Helper("ABSENT")
+_ABSENT = RuntimeName("ABSENT")
 
 
 class Writes:
@@ -44,14 +44,14 @@ class Writes:
             self.pending[location] = None
             self.shown[location] = None
         # A mode of torch functions is gone again after the graph, and no log call depends on one.
-        if not variables.is_new(owner) and not is_a(owner, names.FunctionModes):
+        if not variables.is_new(owner) and not is_a(owner, names.TorchFunctionModeStackVariable):
             self.pending[owner, name] = None
             self.names.add(name)
 
     def change(self, tx: Translator, method: str, owner: Variable, name: str, *value: Node) -> Step:
         """The step that calls a method of `Rewind` for an attribute or a global."""
-        if is_a(owner, names.Global):  # always the compiled function's
-            target = Literal("item"), nodes.helper_call("builtins.globals"), Literal(name)
+        if is_a(owner, names.NewGlobalVariable):  # always the compiled function's
+            target = Literal("item"), nodes.runtime_call("builtins.globals"), Literal(name)
             tx = tx.output.root_tx
         else:
             target = Literal("attribute"), self.owner(owner), Literal(name)  # type: ignore[assignment]
@@ -116,22 +116,22 @@ class Writes:
             table = tx.output.side_effects.store_attr_mutations.get(owner, {})
             if name not in table:  # Dynamo has taken a subgraph's changes back
                 return [], None
-            value = _ABSENT if is_a(table[name], names.Deleted) else capture(table[name])
+            value = _ABSENT if is_a(table[name], names.DeletedVariable) else capture(table[name])
             return [self.change(tx, "show", owner, name, value)], None
         if _is_sequence(owner):
-            items = [*map(settled, field(variables.builtin_part(owner), "items"))]
+            items = [*map(unwrap, field(variables.builtin_part(owner), "items"))]
             kept = sum(1 for _ in _unchanged(owner, items, shown))
             added = map(capture, items[kept:])
             return [self._step(tx, "splice", self.owner(owner), Literal(kept), *added)], items
-        if not is_a(owner, names.Dict, names.Set):
+        if not is_a(owner, names.ConstDictVariable, names.SetVariable):
             return None, None
-        how = "member" if is_a(owner, names.Set) else "item"
+        how = "member" if is_a(owner, names.SetVariable) else "item"
         entries, original = dict(entries_of(owner)), _original_entries(owner)
         earlier = original if shown is None else shown
         changes = [(key, _ABSENT) for key in earlier if key not in entries] + [
             (key, Literal(True) if how == "member" else capture(item))
             for key, item in entries.items()
-            if key not in earlier or (how == "item" and settled(earlier[key]) is not settled(item))
+            if key not in earlier or (how == "item" and unwrap(earlier[key]) is not unwrap(item))
         ]
         target = Literal(how), self.owner(owner)
         return [self._step(tx, "show", *target, capture(k.vt), v) for k, v in changes], entries
@@ -154,12 +154,12 @@ class Writes:
 
 def has_new_item(owner: Variable, name: str) -> bool:
     """Whether the frame has set or deleted this item of a dict."""
-    key = names.HashableKey(variables.constant(name))
-    return settled(entries_of(owner).get(key)) is not settled(_original_entries(owner).get(key))
+    key = names.HashableTracker(variables.constant(name))
+    return unwrap(entries_of(owner).get(key)) is not unwrap(_original_entries(owner).get(key))
 
 
 def _is_sequence(owner: Variable) -> bool:
-    return is_a(owner, names.List, names.Deque)
+    return is_a(owner, names.ListVariable, names.DequeVariable)
 
 
 def _unchanged(
@@ -168,7 +168,7 @@ def _unchanged(
     """The leading items that are where the plan has them."""
     for index, item in enumerate(items):
         if shown is not None:
-            is_same = index < len(shown) and settled(shown[index]) is item
+            is_same = index < len(shown) and unwrap(shown[index]) is item
         else:
             source = item.source
             is_item = is_a(source, names.GetItemSource)
@@ -180,7 +180,7 @@ def _unchanged(
 
 def _original_entries(owner: Variable) -> dict[Any, Variable]:
     """By the same keys as its entries now. Dynamo keeps them by their variables."""
-    wrapper = names.HashableKey
+    wrapper = names.HashableTracker
     entries = entries_of(owner, "original_items")
     return {key if is_a(key, wrapper) else wrapper(key): item for key, item in entries.items()}
 

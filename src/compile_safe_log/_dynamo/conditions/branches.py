@@ -16,21 +16,29 @@ import torch
 from compile_safe_log import _decisions
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
 from compile_safe_log._dynamo.conditions import outcomes
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.arms import Rank
+from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator, Variable
 from compile_safe_log._dynamo.internals.translators import contexts_of
-from compile_safe_log._dynamo.internals.variables import is_tensor, is_unread_scalar, settled
-from compile_safe_log._dynamo.messages import guessing
-from compile_safe_log._dynamo.messages.arms import Rank
+from compile_safe_log._dynamo.internals.variables import is_tensor, is_unrealized_scalar, unwrap
 from compile_safe_log._dynamo.tracing import purity
 from compile_safe_log._dynamo.tracing.call_stack import EXITS, line_of, may_catch, site_of
 from compile_safe_log._dynamo.tracing.log_only import Proof, proving
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Literal, Node, Operation, Refused, Step, helper_call
+from compile_safe_log._plan.nodes import (
+    UNKNOWN,
+    Literal,
+    Node,
+    Operation,
+    Refused,
+    Step,
+    runtime_call,
+)
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy import refusals
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence
 from compile_safe_log._policy.refusals import BranchRefusal, Refusal
 
 _ENDS_OF_A_WAY = (*EXITS, "YIELD_VALUE", "YIELD_FROM", "SEND")
@@ -59,25 +67,25 @@ class _Forks(dict[Translator, "_Fork"]):
 
 def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
     """Carry out a conditional jump, if its test is ours."""
-    test = settled(tx.stack[-1])
-    if not (is_host(test) or _is_one_number(test) or is_unread_scalar(test)):
+    test = unwrap(tx.stack[-1])
+    if not (is_host(test) or _is_one_number(test) or is_unrealized_scalar(test)):
         return False
     if refusal := trace.memory.refused_branches.get(site_of(tx)[0]):
         return _leave(trace, tx, refusal)
     index = tx.instruction_pointer - 1
-    if trace.condition is None or is_unread_scalar(test):
-        if is_unread_scalar(test) and not guessing.flow_of(trace, tx).stored:
+    if trace.condition is None or is_unrealized_scalar(test):
+        if is_unrealized_scalar(test) and not guess.flow_of(trace, tx).stored:
             return False
-        arms = guessing.junctions_of(trace, tx).arms(index)
-        if is_unread_scalar(test) and not arms.keep_state:
+        arms = guess.junctions_of(trace, tx).arms(index)
+        if is_unrealized_scalar(test) and not arms.keep_state:
             return False  # a plain switch: Dynamo's own guard on it is the best there is
-        evidence = guessing.for_branch(trace, tx, index)
-        if evidence is Evidence.NONE or not guessing.may_speculate(trace, tx, evidence):
+        evidence = guess.for_branch(trace, tx, index)
+        if evidence is Evidence.NONE or not guess.may_speculate(trace, tx, evidence):
             return False
     truth = _truth(trace, tx, test)
     if truth is None:
         return False
-    if trace.condition is None and not arms.keep_state and not guessing.does_more(trace, tx, index):
+    if trace.condition is None and not arms.keep_state and not guess.does_more(trace, tx, index):
         if (outcome := outcomes.decide(trace, truth)) is not None:
             kept = tx.pop()
             if outcome == ("TRUE" in jump.opname):
@@ -121,7 +129,7 @@ class _Fork:
         self.place = site_of(tx)[0]
         self.line = line_of(tx)
         self.ways: dict[Rank, _Way] = {}
-        self._junctions = guessing.junctions_of(trace, tx)
+        self._junctions = guess.junctions_of(trace, tx)
         self._outer = trace.condition
         self._surroundings = self._look_around()
         self._stored_at: dict[str, int] = {}
@@ -179,7 +187,7 @@ class _Fork:
             self._check_surroundings()
         self._resume(way)
         instruction = tx.instructions[way.index]
-        self.line = guessing.flow_of(self.trace, tx).lines[way.index]
+        self.line = guess.flow_of(self.trace, tx).lines[way.index]
         if instruction.opname in _ENDS_OF_A_WAY:
             self.give_up(
                 "raises an exception" if "RAISE" in instruction.opname else "leaves the function"
@@ -211,7 +219,7 @@ class _Fork:
         tx = self.tx
         tx.instruction_pointer, self.trace.condition = way.index, way.condition
         tx.stack, tx.symbolic_locals, tx.block_stack = way.stack, way.locals, way.blocks
-        tx.lineno = guessing.flow_of(self.trace, tx).lines[way.index]
+        tx.lineno = guess.flow_of(self.trace, tx).lines[way.index]
 
     def _wait(self, way: _Way) -> None:
         other = self.ways.setdefault(way.rank, way)
@@ -233,12 +241,14 @@ class _Fork:
         both = way.locals | other.locals
         differing = [n for n in both if not _is_same(way.locals.get(n), other.locals.get(n))]
         live = (
-            names.live_variables(tx.instructions, tx.instructions[other.index]) if differing else ()
+            names.livevars_analysis(tx.instructions, tx.instructions[other.index])
+            if differing
+            else ()
         )
         for name in differing:
             pair = [found.locals.get(name) for found in (way, other)]
             if name in live:
-                values = (None if variables.is_a(v, names.Null) else v for v in pair)
+                values = (None if variables.is_a(v, names.NullVariable) else v for v in pair)
                 value = choose(self.trace, tx, way.condition, *values)
                 what = f"sets `{name}`, which the program goes on to use"
                 value.step.objection = self.objection(what, self._stored_at.get(name))
@@ -254,7 +264,11 @@ class _Fork:
         return step
 
     def _look_around(self) -> Sequence[object]:
-        generic = [c for c in contexts_of(self.tx) if variables.is_a(c, names.GenericContext)]
+        generic = [
+            c
+            for c in contexts_of(self.tx)
+            if variables.is_a(c, names.GenericContextWrappingVariable)
+        ]
         return torch.is_grad_enabled(), {*map(id, generic)}
 
     def _check_surroundings(self) -> None:
@@ -263,7 +277,7 @@ class _Fork:
 
 
 def _truth(trace: Trace, tx: Translator, test: Variable) -> Step | None:
-    step = Step(helper_call("builtins.bool", Capture(trace, tx, Purpose.READ)(test)))
+    step = Step(runtime_call("builtins.bool", Capture(trace, tx, Purpose.READ)(test)))
     example = _example(test.step) if is_host(test) else True
     has_many = is_host(test) and (example is UNKNOWN or bool(getattr(example, "ndim", 0)))
     if step.refusal or not step.is_inert or (has_many and may_catch(tx)):
@@ -284,12 +298,14 @@ def _leave(trace: Trace, tx: Translator, refusal: Refusal) -> bool:
 def _is_one_number(test: Variable) -> bool:
     if not is_tensor(test):
         return False
-    tensor = variables.real_value(test) if variables.is_unread(test) else variables.fake_of(test)
+    tensor = (
+        variables.real_value(test) if variables.is_unrealized(test) else variables.fake_of(test)
+    )
     return all(type(length) is int and length == 1 for length in tensor.shape)
 
 
 def _is_same(first: Variable | None, second: Variable | None) -> bool:
-    if first is None or second is None or settled(first) is settled(second):
+    if first is None or second is None or unwrap(first) is unwrap(second):
         return first is not None and second is not None
     left, right = map(variables.literal_value, (first, second))
     return left is not UNKNOWN and repr(left) == repr(right)

@@ -16,10 +16,10 @@ import torch
 
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
 from compile_safe_log._dynamo.conditions.state import guard_kind, is_scalar
+from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
-from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
@@ -28,6 +28,7 @@ from compile_safe_log._dynamo.tracing.speculative import HostValue, record
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import (
     SCALARS,
+    UNKNOWN,
     Input,
     Items,
     Literal,
@@ -38,7 +39,6 @@ from compile_safe_log._plan.nodes import (
     method_call,
 )
 from compile_safe_log._plan.text import try_out
-from compile_safe_log._policy.evidence import UNKNOWN
 
 # Given a key that can be hashed, only `__getitem__` raises.
 _METHODS = {
@@ -64,14 +64,14 @@ class _Kept(dict[int, _Container]):
 
 def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
     """`message in said`, where the function goes on to add to `said`."""
-    item, container = map(settled, tx.stack[-2:])
+    item, container = map(unwrap, tx.stack[-2:])
     if not is_kept_method(trace, tx, container, "__contains__"):
         if not _is_container(trace, container, "__contains__"):
             return False
-        tests = guessing.flow_of(trace, tx).uses([tx.instruction_pointer - 1]).tests
-        if not any(guessing.junctions_of(trace, tx).arms(jump).keep_state for jump, _ in tests):
+        tests = guess.flow_of(trace, tx).uses([tx.instruction_pointer - 1]).tests
+        if not any(guess.junctions_of(trace, tx).arms(jump).keep_state for jump, _ in tests):
             return False
-        if not guessing.may_speculate(trace, tx, guessing.for_value(trace, tx), is_common=True):
+        if not guess.may_speculate(trace, tx, guess.for_value(trace, tx), is_common=True):
             return False
     result = call_method(trace, tx, container, "__contains__", [item])
     if result is not None:
@@ -82,7 +82,7 @@ def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
 
 
 def read_item(trace: Trace, tx: Translator) -> bool:
-    container, key = map(settled, tx.stack[-2:])
+    container, key = map(unwrap, tx.stack[-2:])
     is_ours = is_kept_method(trace, tx, container, "__getitem__")
     if is_ours and (item := call_method(trace, tx, container, "__getitem__", [key])) is not None:
         tx.popn(2)
@@ -92,7 +92,7 @@ def read_item(trace: Trace, tx: Translator) -> bool:
 
 
 def store_item(trace: Trace, tx: Translator) -> bool:
-    value, container, key = map(settled, tx.stack[-3:])
+    value, container, key = map(unwrap, tx.stack[-3:])
     is_ours = is_kept_method(trace, tx, container, "__setitem__")
     if is_ours and call_method(trace, tx, container, "__setitem__", [key, value]) is not None:
         tx.popn(3)
@@ -106,16 +106,16 @@ def is_kept_method(trace: Trace, tx: Translator, container: Variable, name: str)
         return False
     if id(real := real_value(container)) in trace.part(_Kept):
         return True
-    if name not in _GIVE_AN_ITEM or not guessing.is_filled_here(trace, tx, real):
+    if name not in _GIVE_AN_ITEM or not guess.is_filled_here(trace, tx, real):
         return False
-    evidence = guessing.for_value(trace, tx, is_common=True)
-    return guessing.may_speculate(trace, tx, evidence, is_common=True)
+    evidence = guess.for_value(trace, tx, is_common=True)
+    return guess.may_speculate(trace, tx, evidence, is_common=True)
 
 
 def call_method(
     trace: Trace, tx: Translator, container: Variable, name: str, args: Sequence[Variable]
 ) -> HostValue | None:
-    if not guessing.may_speculate(trace, tx):
+    if not guess.may_speculate(trace, tx):
         return None
     real, given = real_value(container), [*map(Capture(trace, tx, Purpose.VALUE), args)]
     arguments = Step(Items(tuple, given))
@@ -209,14 +209,16 @@ def _guard_apart(trace: Trace, container: Input, seen: Seen) -> None:
 
 
 def _is_key(value: Variable) -> bool:
-    if is_a(settled(value), names.Tuple):
-        return all(map(_is_key, variables.field(settled(value), "items")))
-    is_shape = is_a(settled(value), names.Constant, names.SymNumber, names.PutOffText)
-    return is_shape or is_scalar(settled(value))
+    if is_a(unwrap(value), names.TupleVariable):
+        return all(map(_is_key, variables.field(unwrap(value), "items")))
+    is_shape = is_a(
+        unwrap(value), names.ConstantVariable, names.SymNodeVariable, names.StringFormatVariable
+    )
+    return is_shape or is_scalar(unwrap(value))
 
 
 def _is_container(trace: Trace, container: Variable, name: str) -> bool:
-    kind = type(real_value(container)) if is_unread(container) else object
+    kind = type(real_value(container)) if is_unrealized(container) else object
     if not issubclass(kind, (*_METHODS,)) or trace.region is not None or is_in_whole_helper(trace):
         return False
     if kind is dict and "__builtins__" in real_value(container):

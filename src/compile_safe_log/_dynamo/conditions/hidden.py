@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import real_value
-from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.speculative import HostValue, record
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Literal, Step
-from compile_safe_log._policy.evidence import Evidence
 from compile_safe_log._settings.mode_rules import HIDDEN
 
 _QUESTIONS = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, *names.IS_COMPILING
@@ -24,8 +24,8 @@ def answer(trace: Trace, tx: Translator, function: Variable) -> HostValue | None
     is_ours = str(tx.f_globals.get("__name__")).startswith("compile_safe_log.")
     if is_ours or not any(real_value(function) is question for question in _QUESTIONS):
         return None
-    evidence = guessing.for_value(trace, tx)
-    if evidence < Evidence.LIKELY or not guessing.may_speculate(trace, tx, evidence):
+    evidence = guess.for_value(trace, tx)
+    if evidence < Evidence.LIKELY or not guess.may_speculate(trace, tx, evidence):
         return None
     function.realize()
     return record(trace, tx, Step(Literal(False), example=False, is_stateful=True))

@@ -36,7 +36,7 @@ def decide(trace: Trace, test: Step) -> bool | None:
     steps = _steps_for(trace, [test])
     if len(steps) > _MOST_STEPS or any(step.is_stateful or step.conditions for step in steps):
         return None
-    if len(names.compiled_versions(trace.output.root_tx.f_code)) >= _MOST_VERSIONS:
+    if len(names.cache_entries(trace.output.root_tx.f_code)) >= _MOST_VERSIONS:
         return None
     if (found := _from_entry(trace, steps)) is None:
         return None

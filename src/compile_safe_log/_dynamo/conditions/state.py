@@ -18,11 +18,11 @@ import torch
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import branches
+from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, guarded_sources
-from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
-from compile_safe_log._dynamo.messages import guessing
+from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.guards import guard_that
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
@@ -31,16 +31,16 @@ from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import text
 from compile_safe_log._plan.nodes import (
     SCALARS,
+    UNKNOWN,
     Attribute,
     Literal,
     Node,
     Step,
-    helper_call,
     ingredients,
     inputs_of,
     method_call,
+    runtime_call,
 )
-from compile_safe_log._policy.evidence import UNKNOWN
 
 _PLAIN_SETTERS = object.__setattr__, type.__setattr__, torch.nn.Module.__setattr__
 _PLAIN_GETTERS = object.__getattribute__, type.__getattribute__
@@ -66,7 +66,7 @@ def read(
 ) -> Variable | None:
     """An attribute, if it may be such state. `reader` is "getattr", "hasattr" or nothing."""
     kept = trace.part(_Kept)
-    if not kept.attributes and f".{name}" not in guessing.flow_of(trace, tx).stored:
+    if not kept.attributes and f".{name}" not in guess.flow_of(trace, tx).stored:
         return None
     real = real_value(owner)
     if not _may_keep(trace, owner, name):
@@ -78,15 +78,15 @@ def read(
     if stored is not None and is_sure:
         return variables.constant(True) if reader == "hasattr" else stored
     if stored is None:
-        evidence = guessing.for_value(trace, tx, is_common=True)
-        is_set_here = f".{name}" in guessing.flow_of(trace, tx).stored
-        if not is_set_here or not guessing.may_speculate(trace, tx, evidence, is_common=True):
+        evidence = guess.for_value(trace, tx, is_common=True)
+        is_set_here = f".{name}" in guess.flow_of(trace, tx).stored
+        if not is_set_here or not guess.may_speculate(trace, tx, evidence, is_common=True):
             return None
     example = inspect.getattr_static(real, name, UNKNOWN)
     whole = reference(trace, real, owner.source, is_live=False)
     if reader:
         rest = [*map(Capture(trace, tx, Purpose.VALUE), default)]
-        step = Step(helper_call(f"builtins.{reader}", whole, Literal(name), *rest))
+        step = Step(runtime_call(f"builtins.{reader}", whole, Literal(name), *rest))
         fallback = real_value(default[0]) if default else UNKNOWN
         if default and type(fallback) not in SCALARS:
             return None
@@ -122,7 +122,7 @@ def guard_kind(
 
 def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
     """STORE_ATTR. Dynamo would trace `Module.__setattr__`, which looks at the value."""
-    value, owner = map(settled, tx.stack[-2:])
+    value, owner = map(unwrap, tx.stack[-2:])
     is_logger = issubclass(type(real_value(owner)), logging.Logger)
     if not (_must_keep(trace, value) or is_logger) or not is_scalar(value):
         return False
@@ -130,7 +130,7 @@ def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
         return False
     owner, effects = owner.realize(), trace.output.side_effects
     is_function = type(real_value(owner)) is FunctionType
-    if (is_logger or is_function) and guessing.may_speculate(trace, tx):
+    if (is_logger or is_function) and guess.may_speculate(trace, tx):
         _keep(trace, tx, owner, name, value)  # Dynamo could not store it
     elif effects.is_attribute_mutation(owner):
         variables.store_field(effects, owner, name, value)
@@ -142,15 +142,15 @@ def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
 
 def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variable | None:
     """What Dynamo should store instead, if the plan takes care of this write."""
-    tx, value = trace.output.current_tx, settled(value)
+    tx, value = trace.output.current_tx, unwrap(value)
     if is_in_whole_helper(trace) or not _must_keep(trace, value):
         return None
     if variables.is_new(owner):
         # A local that a nested function also uses.
         is_conditional = trace.condition is not None and open_proofs(trace)[-1].is_older(owner)
-        if not is_conditional or not is_a(owner, names.Cell):
+        if not is_conditional or not is_a(owner, names.CellVariable):
             return None
-        earlier = guessing.contents_of(trace.output.side_effects, owner)
+        earlier = guess.contents_of(trace.output.side_effects, owner)
         if earlier is None:
             return value
         test, trace.condition = trace.condition, None
@@ -159,7 +159,7 @@ def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variabl
         return chosen
     if owner.source is None or trace.region is not None or not is_scalar(value):
         return None
-    return _keep(trace, tx, owner, name, value) if guessing.may_speculate(trace, tx) else None
+    return _keep(trace, tx, owner, name, value) if guess.may_speculate(trace, tx) else None
 
 
 def finish(trace: Trace, tx: Translator) -> None:
@@ -225,7 +225,7 @@ def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Varia
     writes.shown[owner, name] = None
     writes.names.add(name)
     kept.markers[id(result)] = result
-    if not is_a(owner, names.Cell):
+    if not is_a(owner, names.CellVariable):
         kept.first_writes.setdefault(name, len(trace.steps))
         kept.by_name.setdefault(name, []).extend([written, marker])
     kept.attributes[id(real_value(owner)), name] = result, condition is None
@@ -234,7 +234,7 @@ def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Varia
 
 def _pending(trace: Trace, owner: Variable, name: str) -> Variable | None:
     effects = trace.output.side_effects
-    tracked = effects.id_to_variable.get(id(real_value(owner)), settled(owner))
+    tracked = effects.id_to_variable.get(id(real_value(owner)), unwrap(owner))
     return effects.store_attr_mutations.get(tracked, {}).get(name)
 
 
@@ -245,7 +245,7 @@ def _must_keep(trace: Trace, value: Variable) -> bool:
 def is_scalar(value: Variable) -> bool:
     if is_host(value):
         return value.step.refusal is None and type(value.step.example) in SCALARS
-    is_constant = is_unread(value) or is_a(value, names.Constant)
+    is_constant = is_unrealized(value) or is_a(value, names.ConstantVariable)
     return is_constant and type(real_value(value)) in SCALARS
 
 

@@ -20,7 +20,7 @@ from compile_safe_log._dynamo.internals.translators import current_root
 from compile_safe_log._plan.stand_ins import original_name
 
 _SOFT_ERRORS = (names.Unsupported, names.UserError)
-_BREAK_ERRORS = (*_SOFT_ERRORS, names.UncapturedSubgraph, names.StepUnsupported)
+_BREAK_ERRORS = (*_SOFT_ERRORS, names.UncapturedHigherOrderOpError, names.StepUnsupported)
 _JUMP = "Data-dependent branching"
 
 
@@ -97,7 +97,7 @@ class FrameWatch:
 
     def attempt_failed(self, error: BaseException) -> None:
         self.outcome.graphs = 0
-        if isinstance(error, names.SpeculationRestart):
+        if isinstance(error, names.SpeculationRestartAnalysis):
             return
         if isinstance(error, names.RestartAnalysis):
             # The next attempt may trace differently, and never meet the breaks seen so far.

@@ -12,8 +12,8 @@ from compile_safe_log._dynamo.counting.events import Position
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import current_root
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._plan.stand_ins import original_name
-from compile_safe_log._policy.evidence import UNKNOWN
 
 
 def traced_stack() -> tuple[Position, ...]:

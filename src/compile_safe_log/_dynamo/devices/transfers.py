@@ -17,7 +17,7 @@ _DTYPES = frozenset(
 
 
 def can_transfer(value: object) -> bool:
-    if type(value) is not torch.Tensor or names.is_transformed_tensor(value):
+    if type(value) is not torch.Tensor or names.is_functorch_wrapped_tensor(value):
         return False
     is_dense = value.layout is torch.strided and not value.is_nested
     return is_dense and value.dtype in _DTYPES and not value.requires_grad and value.numel() > 0

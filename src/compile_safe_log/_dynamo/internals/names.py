@@ -13,9 +13,9 @@ from compile_safe_log._dynamo.internals.lookup import Finder
 _core = Finder()
 
 # Tracing.
-TranslatorBase = _core(".symbolic_convert:InstructionTranslatorBase")
-RootTranslator = _core(".symbolic_convert:InstructionTranslator", "current_tx")
-InliningTranslator = _core(".symbolic_convert:InliningInstructionTranslator", "parent")
+InstructionTranslatorBase = _core(".symbolic_convert:InstructionTranslatorBase")
+InstructionTranslator = _core(".symbolic_convert:InstructionTranslator", "current_tx")
+InliningInstructionTranslator = _core(".symbolic_convert:InliningInstructionTranslator", "parent")
 SpeculationLog = _core(".symbolic_convert:SpeculationLog", "clear")
 OutputGraph = _core(".output_graph:OutputGraph")
 SubgraphTracer = _core(".output_graph:SubgraphTracer")
@@ -28,26 +28,28 @@ create_dup_top = _core(".bytecode_transformation:create_dup_top")
 config = _core(".config", "suppress_errors")
 IGNORED_FUNCTIONS = _core.member(config, "ignore_logging_functions|ignore_logger_methods")
 _core.since(2, 13).member(config, "ignore_logging_functions")
-ERROR_ON_BREAK = _core.since(2, 9).member(TranslatorBase, "error_on_graph_break")
+ERROR_ON_BREAK = _core.since(2, 9).member(InstructionTranslatorBase, "error_on_graph_break")
 PACKAGE = _core.since(2, 9).member(OutputGraph, "package")
-GENERIC_CONTEXTS = _core.since(2, 9).member(TranslatorBase, "active_generic_context_managers")
+GENERIC_CONTEXTS = _core.since(2, 9).member(
+    InstructionTranslatorBase, "active_generic_context_managers"
+)
 BUILT_VARIABLES = _core.member(OutputGraph, "variable_tracker_cache")
 STORE_IN_DICT = _core.since(2, 13).member(SideEffects, "store_instance_dict_attr")
 unpack_iterable = _core.since(2, 13)(".utils:unpack_iterable")
 skip_code = _core(".eval_frame:skip_code")
 input_codes = Finder("reset")(".convert_frame:input_codes", "seen")
 
-DynamoError = _core(".exc:TorchDynamoException")
+TorchDynamoException = _core(".exc:TorchDynamoException")
 RestartAnalysis = _core(".exc:RestartAnalysis")
-SpeculationRestart = _core(".exc:SpeculationRestartAnalysis")
+SpeculationRestartAnalysis = _core(".exc:SpeculationRestartAnalysis")
 SkipFrame = _core(".exc:SkipFrame")
 Unsupported = _core(".exc:Unsupported")
 UserError = _core(".exc:UserError")
 StepUnsupported = _core.since(2, 13)(".exc:StepUnsupported")
 ObservedException = _core(".exc:ObservedException")
 TorchRuntimeError = _core(".exc:TorchRuntimeError")
-BackendFailed = _core(".exc:BackendCompilerFailed")
-UncapturedSubgraph = _core(".exc:UncapturedHigherOrderOpError")
+BackendCompilerFailed = _core(".exc:BackendCompilerFailed")
+UncapturedHigherOrderOpError = _core(".exc:UncapturedHigherOrderOpError")
 
 # Sources and guards.
 AttrSource = _core(".source:AttrSource", "make_guard name member")
@@ -64,42 +66,50 @@ _guards = Finder("compilation")
 _guards(".guards:GuardBuilder", "get_guard_manager add_python_lambda_leaf_guard_to_root")
 GuardManager = _guards("torch._C:_dynamo.guards.GuardManager", "add_lambda_guard")
 Guard = _guards("torch._guards:Guard", "name user_stack")
-guard_helpers = _guards(".guards:_get_closure_vars")
+get_closure_vars = _guards(".guards:_get_closure_vars")
 GUARD_FILTER = _guards.since(2, 9).member(_guards(".hooks:Hooks"), "guard_filter_fn")
 
 # Variables.
 VariableTracker = _core(".variables.base:VariableTracker", "build visit _nonvar_fields")
-Lazy = _core(".variables.lazy:LazyVariableTracker", "create is_realized unwrap peek_type _cache")
+LazyVariableTracker = _core(
+    ".variables.lazy:LazyVariableTracker", "create is_realized unwrap peek_type _cache"
+)
 LazyCache = _core(".variables.lazy:LazyCache", "value source vt")
-LazyText = _core(".variables.lazy:LazySymNodeFormatString")
-LazyArithmetic = _core.since(2, 16)(".variables.lazy:ComputedLazyCache", "op args")
-NewAttributes = _core(".variables.base:AttributeMutationNew")
-NewValue = _core(".variables.base:ValueMutationNew")
-Constant = _core(".variables:ConstantVariable", "create value")
-Tensor = _core(".variables:TensorVariable", "proxy")
-Array = _core(".variables:NumpyNdarrayVariable")
-NumberAsTensor = _core(".variables:UnspecializedPythonVariable", "need_unwrap")
-SymNumber = _core(".variables.tensor:SymNodeVariable", "sym_num")
+LazySymNodeFormatString = _core(".variables.lazy:LazySymNodeFormatString")
+ComputedLazyCache = _core.since(2, 16)(".variables.lazy:ComputedLazyCache", "op args")
+AttributeMutationNew = _core(".variables.base:AttributeMutationNew")
+ValueMutationNew = _core(".variables.base:ValueMutationNew")
+ConstantVariable = _core(".variables:ConstantVariable", "create value")
+TensorVariable = _core(".variables:TensorVariable", "proxy")
+NumpyNdarrayVariable = _core(".variables:NumpyNdarrayVariable")
+UnspecializedPythonVariable = _core(".variables:UnspecializedPythonVariable", "need_unwrap")
+SymNodeVariable = _core(".variables.tensor:SymNodeVariable", "sym_num")
 wrap_fx_proxy = _core(".variables.builder:wrap_fx_proxy")
-PutOffText = _core(".variables.misc:StringFormatVariable", "format_string sym_args sym_kwargs")
-List = _core(".variables:ListVariable", "items")
-Tuple = _core(".variables:TupleVariable", "items")
-Slice = _core(".variables:SliceVariable", "items")
-Deque = _core(".variables.lists:DequeVariable", "items maxlen")
-Dict = _core(".variables:ConstDictVariable", "items original_items")
-Set = _core(".variables.sets:SetVariable|.variables.dicts:SetVariable", "items original_items")
-HashableKey = _core(
+StringFormatVariable = _core(
+    ".variables.misc:StringFormatVariable", "format_string sym_args sym_kwargs"
+)
+ListVariable = _core(".variables:ListVariable", "items")
+TupleVariable = _core(".variables:TupleVariable", "items")
+SliceVariable = _core(".variables:SliceVariable", "items")
+DequeVariable = _core(".variables.lists:DequeVariable", "items maxlen")
+ConstDictVariable = _core(".variables:ConstDictVariable", "items original_items")
+SetVariable = _core(
+    ".variables.sets:SetVariable|.variables.dicts:SetVariable", "items original_items"
+)
+HashableTracker = _core(
     ".variables.hashable:HashableTracker|.variables:ConstDictVariable._HashableTracker", "vt"
 )
-DefaultDict = _core(".variables:DefaultDictVariable", "default_factory")
-OutsideKeys = _core.since(2, 9)(
+DefaultDictVariable = _core(".variables:DefaultDictVariable", "default_factory")
+DictKeySetVariable = _core.since(2, 9)(
     ".variables.sets:DictKeySetVariable|.variables.dicts:DictKeySetVariable"
 )
-DictView = _core(".variables.dicts:DictViewVariable|.variables.dicts:DictView", "dv_dict")
-Iterator = _core(".variables.iter:IteratorVariable")
-ListIterator = _core(".variables.lists:ListIteratorVariable")
-Generator = _core.since(2, 9)(".variables.functions:LocalGeneratorObjectVariable", "get_code")
-Object = _core(".variables:UserDefinedObjectVariable", "value")
+DictViewVariable = _core(".variables.dicts:DictViewVariable|.variables.dicts:DictView", "dv_dict")
+IteratorVariable = _core(".variables.iter:IteratorVariable")
+ListIteratorVariable = _core(".variables.lists:ListIteratorVariable")
+LocalGeneratorObjectVariable = _core.since(2, 9)(
+    ".variables.functions:LocalGeneratorObjectVariable", "get_code"
+)
+UserDefinedObjectVariable = _core(".variables:UserDefinedObjectVariable", "value")
 _Dict = _core.since(2, 9)(".variables.user_defined:UserDefinedDictVariable")
 _Exception = _core.since(2, 9)(".variables.user_defined:UserDefinedExceptionObjectVariable")
 # Where an instance of a subclass of dict, list, set or an exception keeps its builtin part.
@@ -107,44 +117,56 @@ _core.since(2, 13).until(2, 13).member(_Dict, "_base_vt")
 _core.until(2, 9).member(_Dict, "_dict_vt")
 _core.until(2, 13).member(_Exception, "exc_vt|_base_vt")
 BUILTIN_PARTS = "_base_vt", "_dict_vt", "_list_vt", "_set_vt", "exc_vt"
-BuiltinException = _core(
+ExceptionVariable = _core(
     ".variables.exception:ExceptionVariable|.variables.misc:ExceptionVariable", "exc_type args"
 )
-Builtin = _core(".variables:BuiltinVariable")
-BuiltinType = _core.since(2, 13)(".variables.builtin:BaseBuiltinVariable|.variables:TypeVariable")
-Function = _core(".variables:UserFunctionVariable", "fn")
-Polyfill = _core(".variables:PolyfilledFunctionVariable", "fn")
-Method = _core(".variables:UserMethodVariable")
-METHOD_FUNCTION = _core.member(Method, "im_func|fn")
-METHOD_SELF = _core.member(Method, "im_self|obj")
-Wrapper = _core(".variables.functions:WrapperUserFunctionVariable", "wrapper_obj attr_to_trace")
-WrapperMethod = _core.since(2, 9)(".variables.functions:WrapperUserMethodVariable", "obj")
-Partial = _core(".variables.functions:FunctoolsPartialVariable", "func args keywords")
-UnresolvedAttribute = _core(".variables:GetAttrVariable", "obj name")
-UnresolvedMethod = _core.since(2, 16)(".variables.misc:CallMethodVariable", "obj method_name")
-BuiltinMethod = _core.since(2, 13)(".variables:BoundBuiltinMethodVariable", "obj descriptor")
-Super = _core(".variables:SuperVariable", "typevar objvar")
-Logger = _core(".variables.misc:LoggingLoggerVariable", "value")
-Global = _core(".variables:NewGlobalVariable")
-Module = _core(".variables:PythonModuleVariable")
-Cell = _core(".variables:CellVariable", "pre_existing_contents")
-Deleted = _core(".variables:DeletedVariable")
-HookHandle = _core(".variables:RemovableHandleVariable")
-_core.since(2, 13).member(Lazy, "lazy_isinstance")
-FunctionModes = _core(".variables.torch_function:TorchFunctionModeStackVariable")
-WithExit = _core(".variables:WithExitFunctionVariable", "ctx")
-GenericContext = _core(".variables.ctx_manager:GenericContextWrappingVariable", "cm_obj")
-CatchWarnings = _core(".variables:CatchWarningsCtxManagerVariable")
-StreamContext = _core(".variables:StreamContextVariable")
-Stream = _core(".variables:StreamVariable")
+BuiltinVariable = _core(".variables:BuiltinVariable")
+BaseBuiltinVariable = _core.since(2, 13)(
+    ".variables.builtin:BaseBuiltinVariable|.variables:TypeVariable"
+)
+UserFunctionVariable = _core(".variables:UserFunctionVariable", "fn")
+PolyfilledFunctionVariable = _core(".variables:PolyfilledFunctionVariable", "fn")
+UserMethodVariable = _core(".variables:UserMethodVariable")
+METHOD_FUNCTION = _core.member(UserMethodVariable, "im_func|fn")
+METHOD_SELF = _core.member(UserMethodVariable, "im_self|obj")
+WrapperUserFunctionVariable = _core(
+    ".variables.functions:WrapperUserFunctionVariable", "wrapper_obj attr_to_trace"
+)
+WrapperUserMethodVariable = _core.since(2, 9)(
+    ".variables.functions:WrapperUserMethodVariable", "obj"
+)
+FunctoolsPartialVariable = _core(
+    ".variables.functions:FunctoolsPartialVariable", "func args keywords"
+)
+GetAttrVariable = _core(".variables:GetAttrVariable", "obj name")
+CallMethodVariable = _core.since(2, 16)(".variables.misc:CallMethodVariable", "obj method_name")
+BoundBuiltinMethodVariable = _core.since(2, 13)(
+    ".variables:BoundBuiltinMethodVariable", "obj descriptor"
+)
+SuperVariable = _core(".variables:SuperVariable", "typevar objvar")
+LoggingLoggerVariable = _core(".variables.misc:LoggingLoggerVariable", "value")
+NewGlobalVariable = _core(".variables:NewGlobalVariable")
+PythonModuleVariable = _core(".variables:PythonModuleVariable")
+CellVariable = _core(".variables:CellVariable", "pre_existing_contents")
+DeletedVariable = _core(".variables:DeletedVariable")
+RemovableHandleVariable = _core(".variables:RemovableHandleVariable")
+_core.since(2, 13).member(LazyVariableTracker, "lazy_isinstance")
+TorchFunctionModeStackVariable = _core(".variables.torch_function:TorchFunctionModeStackVariable")
+WithExitFunctionVariable = _core(".variables:WithExitFunctionVariable", "ctx")
+GenericContextWrappingVariable = _core(
+    ".variables.ctx_manager:GenericContextWrappingVariable", "cm_obj"
+)
+CatchWarningsCtxManagerVariable = _core(".variables:CatchWarningsCtxManagerVariable")
+StreamContextVariable = _core(".variables:StreamContextVariable")
+StreamVariable = _core(".variables:StreamVariable")
 _core.until(2, 9).member(VariableTracker, "force_unpack_var_sequence")
 
 # Tensors and graphs.
 OpOverload = _core("torch._ops:OpOverload", "_schema")
-OpPacket = _core("torch._ops:OpOverloadPacket", "overloads")
-Subgraph = _core("torch._ops:HigherOrderOperator")
-is_transformed_tensor = _core("torch._C:_functorch.is_functorch_wrapped_tensor")
-innermost_transform = _core("torch._C:_functorch.peek_interpreter_stack")
+OpOverloadPacket = _core("torch._ops:OpOverloadPacket", "overloads")
+HigherOrderOperator = _core("torch._ops:HigherOrderOperator")
+is_functorch_wrapped_tensor = _core("torch._C:_functorch.is_functorch_wrapped_tensor")
+peek_interpreter_stack = _core("torch._C:_functorch.peek_interpreter_stack")
 set_grad_enabled = _core("torch._C:_set_grad_enabled")
 _core("torch:UntypedStorage", "_cdata")
 _core("torch.fx:Node", "_erased")
@@ -159,7 +181,7 @@ for _protocol, _classes in {
     protocols.Tracer: (SubgraphTracer,),
     protocols.SideEffects: (SideEffects,),
     protocols.Output: (OutputGraph,),
-    protocols.Translator: (RootTranslator,),
+    protocols.Translator: (InstructionTranslator,),
     protocols.Codegen: (PyCodegen,),
 }.items():
     for _name in (*inspect.get_annotations(_protocol), *vars(_protocol)):
@@ -167,13 +189,13 @@ for _protocol, _classes in {
             _core.member(_classes, _name)
 
 # The seams without which nothing works.
-RUN = _core.place(RootTranslator, "run", "self")
+RUN = _core.place(InstructionTranslator, "run", "self")
 COMPILE_SUBGRAPH = _core.place(OutputGraph, "compile_subgraph", "self tx")
 CODEGEN_SUFFIX = _core.place(OutputGraph, "codegen_suffix", "self tx stack_values cg")
 _core.mention(OutputGraph, "codegen_suffix", "debug_locals")
-CALL_FUNCTION = _core.place(TranslatorBase, "call_function", "self fn args kwargs")
-LOAD_ATTRIBUTE = _core.place(TranslatorBase, "_load_attr", "self")
-CALL_WRAPPER = _core.place(Wrapper, "call_function", "self tx args kwargs")
+CALL_FUNCTION = _core.place(InstructionTranslatorBase, "call_function", "self fn args kwargs")
+LOAD_ATTRIBUTE = _core.place(InstructionTranslatorBase, "_load_attr", "self")
+CALL_WRAPPER = _core.place(WrapperUserFunctionVariable, "call_function", "self tx args kwargs")
 STORE_ATTRIBUTE = _core.place(SideEffects, "store_attr", "self item name value")
 MUTATION = _core.place(SideEffects, "mutation", "self var")
 COPY_EFFECTS = _core.place(SideEffects, "clone", "self")
@@ -182,37 +204,37 @@ COPY_EFFECTS = _core.place(SideEffects, "clone", "self")
 CONVERT_FRAME = _guards.place(
     _guards(".convert_frame:ConvertFrameAssert"), "__call__", "self frame cache_entry hooks"
 )
-Finder("opcodes").member(TranslatorBase, "dispatch_table")
-live_variables = Finder("branches")(".bytecode_analysis:livevars_analysis")
-Null = Finder("branches")(".variables.misc:NullVariable")
+Finder("opcodes").member(InstructionTranslatorBase, "dispatch_table")
+livevars_analysis = Finder("branches")(".bytecode_analysis:livevars_analysis")
+NullVariable = Finder("branches")(".variables.misc:NullVariable")
 IS_COMPILING = [Finder("branches")(path) for path in (":is_compiling", "torch._utils:is_compiling")]
-compiled_versions = Finder("branches")(".eval_frame:_debug_get_cache_entry_list")
+cache_entries = Finder("branches")(".eval_frame:_debug_get_cache_entry_list")
 
 _closures = Finder("closures")
 LOAD_CELL = _closures.place(SideEffects, "load_cell", "self cellvar")
 CHECK_INLINING = _closures.place(_closures(".trace_rules"), "check_verbose", "obj")
 SkipResult = _closures(".trace_rules:SkipResult")
-NestedFunction = _closures(
+NestedUserFunctionVariable = _closures(
     ".variables:NestedUserFunctionVariable", "closure get_code get_function f_globals"
 )
-GeneratorFunction = _closures.since(2, 9)(
+LocalGeneratorFunctionVariable = _closures.since(2, 9)(
     ".variables.functions:LocalGeneratorFunctionVariable", "vt"
 )
 
 _exceptions = Finder("exceptions")
-HANDLE_EXCEPTION = _exceptions.place(TranslatorBase, "exception_handler", "self")
-EXCEPTION_STACK = _exceptions.member(TranslatorBase, "exn_vt_stack")
+HANDLE_EXCEPTION = _exceptions.place(InstructionTranslatorBase, "exception_handler", "self")
+EXCEPTION_STACK = _exceptions.member(InstructionTranslatorBase, "exn_vt_stack")
 ExceptionStack = _exceptions.since(2, 9)(".symbolic_convert:ExceptionStack", "_current_exception")
 
 REMOVE_UNUSED = Finder("dead_code").place(OutputGraph, "remove_unused_graphargs", "self")
 _errors = Finder("graph_errors")
 CALL_BACKEND = _errors.place(OutputGraph, "call_user_compiler", "self gm")
-innermost_function = _errors(".eval_frame:innermost_fn")
+innermost_fn = _errors(".eval_frame:innermost_fn")
 
 _frames = Finder("own_frames")
 CHOOSE_FRAME = _frames.place(_frames(".convert_frame:CatchErrorsWrapper"), "__call__", "self frame")
-FrameResult = _frames.since(2, 9)(".types:ConvertFrameReturn", "frame_exec_strategy")
-FrameStrategy = _frames.since(2, 9)(".types:FrameExecStrategy")
+ConvertFrameReturn = _frames.since(2, 9)(".types:ConvertFrameReturn", "frame_exec_strategy")
+FrameExecStrategy = _frames.since(2, 9)(".types:FrameExecStrategy")
 FrameAction = _frames.since(2, 9)(".types:FrameAction", "SKIP")
 SKIP_WITH_CALLEES = _frames.until(2, 6)("torch._C:_dynamo.eval_frame.skip_code_recursive_flag")
 
@@ -227,7 +249,7 @@ kept_by_autograd = _backward(".compiled_autograd:_impure_targets")
 PRUNE_AUTOGRAD = _backward.place(
     _backward(".compiled_autograd:AutogradCompilerInstance", "fx_tracer"), "dce", "self"
 )
-FunctionApply = Finder("function_outputs").since(2, 13)(
+AutogradFunctionApply = Finder("function_outputs").since(2, 13)(
     "torch._functorch.autograd_function:AutogradFunctionApply"
 )
 

@@ -8,13 +8,13 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.lookup import Absent
 
 # Older releases run a generator to its end as soon as it is made.
-HAS_LAZY_GENERATORS = names.Generator is not Absent
+HAS_LAZY_GENERATORS = names.LocalGeneratorObjectVariable is not Absent
 # Older releases keep a list of the exceptions being handled for each frame.
 HAS_EXCEPTION_STACK = names.ExceptionStack is not Absent
 # Older releases lose `self` when they call a method that is under `lru_cache`.
-BINDS_CACHED_METHODS = names.WrapperMethod is not Absent
+BINDS_CACHED_METHODS = names.WrapperUserMethodVariable is not Absent
 HAS_UNPACK_ITERABLE = names.unpack_iterable is not Absent
-HAS_FRAME_STRATEGIES = names.FrameResult is not Absent
+HAS_FRAME_STRATEGIES = names.ConvertFrameReturn is not Absent
 # Older releases trace every use of a `nested_compile_region`.
 REUSES_REGIONS = bool(names.SAVE_REGION.name)
 HAS_CUDAGRAPH_UNSAFE_TAG = hasattr(torch.Tag, "cudagraph_unsafe")
@@ -25,7 +25,7 @@ LAMBDA_GUARDS_TAKE_STACK = "arg2" in str(
 )
 # Whether an autograd.Function's forward graph returns a flat tuple, which can be added to.
 CAN_WIDEN_FUNCTIONS = "saved_for_backward_idx" in getattr(
-    getattr(names.FunctionApply.__call__, "__code__", None), "co_consts", ()
+    getattr(names.AutogradFunctionApply.__call__, "__code__", None), "co_consts", ()
 )
 # Older releases assert that the object of this guard is a Module.
 GUARDS_ANY_INSTANCE_DICT = "Module" not in getattr(

@@ -32,7 +32,7 @@ def frames_of(tx: Translator | None) -> Iterator[Translator]:
 def current_root() -> Translator | None:
     """The translator of the frame that this thread is tracing."""
     try:
-        return names.RootTranslator.current_tx()  # type: ignore[no-any-return]
+        return names.InstructionTranslator.current_tx()  # type: ignore[no-any-return]
     except AttributeError:
         return None
 
@@ -61,7 +61,9 @@ def contexts_of(tx: Translator) -> Iterator[Variable]:
     """Each context manager that has been entered, in any inlined frame."""
     for frame in frames_of(tx):
         yield from vars(frame).get(names.GENERIC_CONTEXTS, ())
-        yield from (field(item, "ctx") for item in frame.stack if is_a(item, names.WithExit))
+        yield from (
+            field(item, "ctx") for item in frame.stack if is_a(item, names.WithExitFunctionVariable)
+        )
 
 
 def handled_exception(tx: Translator) -> Variable | None:

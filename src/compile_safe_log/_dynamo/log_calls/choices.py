@@ -9,7 +9,7 @@ from compile_safe_log import _decisions, _state
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.internals.translators import frames_of, parent_of
-from compile_safe_log._dynamo.internals.variables import settled
+from compile_safe_log._dynamo.internals.variables import unwrap
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing.call_stack import line_of, site_of
@@ -17,8 +17,8 @@ from compile_safe_log._dynamo.tracing.guards import guard, guard_that
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._plan.stand_ins import original_name
-from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.families import SYNONYMS
 from compile_safe_log._policy.leaves import Leaf, family_of, is_logging_module, logger_under
 from compile_safe_log._policy.modes import Choice, choose, logger_rule
@@ -110,7 +110,7 @@ def _helper_names(trace: Trace, tx: Translator) -> Iterator[str]:
             continue
         called = trace.calling.get(caller) if caller is not None else None
         first = frame.symbolic_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        family = None if first is None else family_of(receiver_value(settled(first)))
+        family = None if first is None else family_of(receiver_value(unwrap(first)))
         is_loggers = family is not None and not family.has_own_rules
         name = original_name(code.co_name).lower()
         # A function of the user's that is called `log` or `print` is not what those rules mean.

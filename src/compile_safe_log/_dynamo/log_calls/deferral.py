@@ -23,6 +23,7 @@ from compile_safe_log._dynamo.tracing.speculative import HostValue, constant_val
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import previews
 from compile_safe_log._plan.nodes import (
+    UNKNOWN,
     Attribute,
     Call,
     Input,
@@ -30,11 +31,10 @@ from compile_safe_log._plan.nodes import (
     Node,
     Refused,
     Step,
-    helper_call,
     refusal_in,
+    runtime_call,
 )
 from compile_safe_log._policy import bytecode, refusals, sinks
-from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.families import DEFERRED, LOGGING, WARNINGS
 from compile_safe_log._policy.leaves import Leaf
 from compile_safe_log._policy.modes import Choice
@@ -79,7 +79,7 @@ def trace_call(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> Vari
 
 def discard(trace: Trace, target: Target) -> None:
     for item in variables.variables_in([target.args, target.kwargs]):
-        if is_a(item, names.Tensor, names.SymNumber):
+        if is_a(item, names.TensorVariable, names.SymNodeVariable):
             trace.spare_nodes.append(item.as_proxy().node)
 
 
@@ -199,7 +199,7 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     step.preview, step.fields = f"{leaf.label}: {preview}", leaf.family.result_fields
     step.may_get_copies = leaf.family is not DEFERRED
     if "stack_info" in kwargs and leaf.logger is not None:
-        step.context = helper_call("eager_stack", receiver or Input(real=leaf.logger))
+        step.context = runtime_call("eager_stack", receiver or Input(real=leaf.logger))
     writers.note_call(trace, tx, step, target, leaf)
     return add_call(trace, tx, step, depth, target, leaf)
 

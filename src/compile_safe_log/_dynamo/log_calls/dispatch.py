@@ -9,9 +9,11 @@ from types import FunctionType
 
 from compile_safe_log import _state
 from compile_safe_log._dynamo.conditions import containers, hidden, state
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
+from compile_safe_log._dynamo.internals.variables import is_a, real_value, unwrap
 from compile_safe_log._dynamo.log_calls import (
     deferral,
     helpers,
@@ -22,7 +24,7 @@ from compile_safe_log._dynamo.log_calls import (
 )
 from compile_safe_log._dynamo.log_calls.choices import is_ignored
 from compile_safe_log._dynamo.log_calls.targets import Target
-from compile_safe_log._dynamo.messages import functions, guessing
+from compile_safe_log._dynamo.messages import functions
 from compile_safe_log._dynamo.tracing.call_stack import site_of
 from compile_safe_log._dynamo.tracing.speculative import (
     MethodReference,
@@ -32,9 +34,9 @@ from compile_safe_log._dynamo.tracing.speculative import (
     receiver_value,
 )
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import LRU_CACHE_WRAPPER
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales
 from compile_safe_log._policy.families import LOGGING
 
 LookUp = Callable[[], Variable]
@@ -55,7 +57,7 @@ def call(
         return found or (_get_once(trace, tx, function, args, natively) if args[2:] else None)
     if real is vars and args:
         writers.note_read(trace, args[0], "__dict__")
-        stale_reads.check(trace, settled(args[0]), "__dict__")
+        stale_reads.check(trace, unwrap(args[0]), "__dict__")
     if is_method(function) and _is_kept(trace, tx, function.receiver, function.method_name):
         owner, name = function.receiver, function.method_name
         return None if kwargs else containers.call_method(trace, tx, owner, name, args)
@@ -73,12 +75,12 @@ def attribute(
     trace: Trace, tx: Translator, owner: Variable, name: str, natively: LookUp
 ) -> Variable | None:
     """The attribute if it is one of ours, else None."""
-    owner, after = settled(owner), None
+    owner, after = unwrap(owner), None
     writers.note_read(trace, owner, name)
     if is_host(owner) and (found := functions.read_field(trace, tx, owner, name)) is not None:
         return found
     stale_reads.check(trace, owner, name)
-    if is_a(owner, names.Super):
+    if is_a(owner, names.SuperVariable):
         owner, after = targets.behind_super(owner, name)
         if after is None:
             return None
@@ -110,7 +112,7 @@ def attribute(
     # Dynamo's look-up on a tensor, a string or a plain logger cannot fail, so it can come late.
     if (receiver is UNKNOWN or is_logger) and not is_host(owner) and after is None:
         return MethodReference(trace, owner, name, natively, None)
-    if not guessing.may_speculate(trace, tx):
+    if not guess.may_speculate(trace, tx):
         return None
     return MethodReference(trace, owner, name, natively, site_of(tx), after)
 
@@ -163,7 +165,7 @@ def _get_once(
         return function.call_function(tx, args[:2], {})
     count = len(trace.decisions)
     result = natively()
-    if len(trace.decisions) > count and settled(result) is not settled(args[2]):
+    if len(trace.decisions) > count and unwrap(result) is not unwrap(args[2]):
         trace.memory.needs_no_default.add(site)
         trace.restart()
     return result
@@ -180,7 +182,7 @@ def _seems_to_log(trace: Trace, target: Target) -> bool:
 def _read_by_name(
     trace: Trace, tx: Translator, reader: str, args: list[Variable], natively: LookUp
 ) -> Variable | None:
-    owner, given, *default = map(settled, args)
+    owner, given, *default = map(unwrap, args)
     is_loggers = receiver_value(owner) is not UNKNOWN
     name = constant_value(given) if is_loggers else variables.literal_value(given)
     if type(asked := real_value(given)) is str:

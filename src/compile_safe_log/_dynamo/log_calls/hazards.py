@@ -40,7 +40,9 @@ def check_place(trace: Trace, tx: Translator) -> None:
 def check_output(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> None:
     """Dynamo cannot trace a read from a real stream, but it can from an object of the user's."""
     if leaf.family is WARNINGS:
-        is_caught = any(is_a(item, names.CatchWarnings) for item in contexts_of(tx))
+        is_caught = any(
+            is_a(item, names.CatchWarningsCtxManagerVariable) for item in contexts_of(tx)
+        )
         if is_caught or _sets(trace, "filters", "showwarning", "_showwarnmsg_impl"):
             raise refusals.captured_output("warnings")
     elif _sets(trace, "stdout", "stderr"):
@@ -94,6 +96,7 @@ def show_state(trace: Trace, tx: Translator, step: Step, target: Target, leaf: L
 
 def _sets(trace: Trace, *wanted: str) -> bool:
     return any(
-        is_a(owner, names.Global, names.Module) and not fields.keys().isdisjoint(wanted)
+        is_a(owner, names.NewGlobalVariable, names.PythonModuleVariable)
+        and not fields.keys().isdisjoint(wanted)
         for owner, fields in trace.output.side_effects.store_attr_mutations.items()
     )

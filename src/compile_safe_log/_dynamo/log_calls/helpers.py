@@ -20,9 +20,8 @@ from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.speculative import is_host, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import previews
-from compile_safe_log._plan.nodes import Step, inputs_of
+from compile_safe_log._plan.nodes import UNKNOWN, Step, inputs_of
 from compile_safe_log._policy import refusals
-from compile_safe_log._policy.evidence import UNKNOWN
 from compile_safe_log._policy.modes import Choice
 from compile_safe_log._policy.refusals import Refusal
 
@@ -33,7 +32,7 @@ def enter(tx: Translator, function: FunctionType, source: Source, target: Target
         code = function.__code__
         _state.helper_names[code.co_filename, code.co_firstlineno] = target.called_as.lower()
     if function.__globals__ is vars(logging):  # which older releases would not enter
-        variable: Variable = names.Function(function, source=source)
+        variable: Variable = names.UserFunctionVariable(function, source=source)
     else:
         variable = variables.variable_for(tx, function, source).realize()
     return variable.call_function(tx, target.all_args, target.kwargs)

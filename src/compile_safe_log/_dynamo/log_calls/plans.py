@@ -18,9 +18,9 @@ from compile_safe_log._plan.nodes import (
     Literal,
     Slot,
     Step,
-    helper_call,
     inputs_of,
     needed_steps,
+    runtime_call,
     upstream,
 )
 from compile_safe_log._policy import refusals
@@ -49,7 +49,7 @@ def finish(trace: Trace, tx: Translator) -> list[Step]:
     if trace.decisions and trace.memory.stage is Stage.WHOLE:
         steps += random_draws.keep(trace, tx, inputs_of(steps))
     if trace.is_saved and trace.has_logged:
-        steps.insert(0, Step(helper_call("check_rules", Literal(str(trace.rules))), place_of(tx)))
+        steps.insert(0, Step(runtime_call("check_rules", Literal(str(trace.rules))), place_of(tx)))
     for item in inputs_of(steps):
         guard(trace, item.origin, "TYPE_MATCH")
         trace.has_own_nodes |= item.has_tensor

@@ -6,12 +6,13 @@ import logging
 from typing import Any
 
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, constant, reference
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Codegen, Translator, Variable
 from compile_safe_log._dynamo.internals.variables import attribute_source
 from compile_safe_log._dynamo.log_calls.choices import mode_of
 from compile_safe_log._dynamo.log_calls.targets import Target, member_of
-from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing.guards import guard, guard_that
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
@@ -24,9 +25,8 @@ from compile_safe_log._dynamo.tracing.speculative import (
 )
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import nodes
-from compile_safe_log._plan.nodes import Call, Input, Step
+from compile_safe_log._plan.nodes import UNKNOWN, Call, Input, Step
 from compile_safe_log._policy import leaves, sinks
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence
 from compile_safe_log._policy.families import LEVELS, LOGGING
 from compile_safe_log._policy.leaves import Leaf
 from compile_safe_log._policy.modes import IGNORED_BY_TORCH, choose
@@ -34,7 +34,7 @@ from compile_safe_log._policy.modes import IGNORED_BY_TORCH, choose
 _STANDARD_FIELDS = frozenset(vars(logging.Logger("fields")))
 
 
-class FetchedLogger(names.Logger):  # type: ignore[misc]
+class FetchedLogger(names.LoggingLoggerVariable):  # type: ignore[misc]
     """A logger that was fetched by its name, and so is the same one on every step."""
 
     def reconstruct(self, codegen: Codegen) -> None:
@@ -90,13 +90,13 @@ def ask(trace: Trace, tx: Translator, target: Target) -> Variable | None:
     if trace.has_guards and not regions.is_in_backward(trace, tx):
         claim = f"{name}({', '.join(map(str, values))}) == {answer}"
         guard_that(trace, owner.source, logger, claim, lambda it: function(it, *values) == answer)
-    elif guessing.for_value(trace, tx) > Evidence.NONE and guessing.may_speculate(trace, tx):
+    elif guess.for_value(trace, tx) > Evidence.NONE and guess.may_speculate(trace, tx):
         # With no guard to notice a change, the plan asks on every step, if only logging goes by it.
         step = Step(Call(Input(real=function), [whole, *map(constant, values)]), example=answer)
         step.is_inert = True
         return record(trace, tx, step)
     else:
-        check = nodes.helper_call("check_answer", whole, *map(constant, (name, values, answer)))
+        check = nodes.runtime_call("check_answer", whole, *map(constant, (name, values, answer)))
         record(trace, tx, Step(check, must_run=trace.region is None))
     return variables.constant(answer)
 
@@ -166,7 +166,7 @@ def _fetch(trace: Trace, tx: Translator, target: Target, factory: Any) -> Variab
 def _another_logger(
     trace: Trace, tx: Translator, function: Variable, target: Target, example: object
 ) -> HostValue | None:
-    if not guessing.may_speculate(trace, tx):
+    if not guess.may_speculate(trace, tx):
         return None
     capture = Capture(trace, tx, Purpose.CALL)
     step = Step(capture.call(capture(function), target.args, target.kwargs), example=example)

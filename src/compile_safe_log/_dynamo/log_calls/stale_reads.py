@@ -10,7 +10,7 @@ from compile_safe_log._dynamo.capture.writes import Writes, has_new_item
 from compile_safe_log._dynamo.conditions import containers
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, is_unread, real_value, settled
+from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
 from compile_safe_log._dynamo.tracing.guards import guard_that, guard_together
 from compile_safe_log._dynamo.tracing.seen_objects import (
     is_change_forgotten,
@@ -18,8 +18,8 @@ from compile_safe_log._dynamo.tracing.seen_objects import (
     seen_objects,
 )
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import refusals
-from compile_safe_log._policy.evidence import UNKNOWN
 
 _DICT_READERS = "get", "setdefault", "pop", "items", "values", "keys", "copy"
 
@@ -72,15 +72,15 @@ def _may_miss(trace: Trace, owner: Variable, name: str, other: Variable) -> bool
     """False if reading `owner` surely finds the write to `other`, or has nothing to do with it."""
     real, written = real_value(owner), real_value(other)
     if (scope := _scope_of(trace, other)) is not None:
-        # An `import` makes a new variable, while an unread one will become the one that Dynamo has.
-        return _dict_of(owner) is scope and not (written is real and is_unread(owner))
+        # An `import` makes a new variable, while an unrealized one will become the one that Dynamo has.
+        return _dict_of(owner) is scope and not (written is real and is_unrealized(owner))
     if not issubclass(type(written), type) or written is real:
         return False
-    if is_a(owner, names.Super):
-        owner = settled(variables.field(owner, "objvar") or owner)
+    if is_a(owner, names.SuperVariable):
+        owner = unwrap(variables.field(owner, "objvar") or owner)
         real, is_own = real_value(owner), False
     elif (own := _pending_on(trace, owner).get(name)) is not None:
-        is_own = not is_a(own, names.Deleted)
+        is_own = not is_a(own, names.DeletedVariable)
     else:
         is_own = name in (_dict_of(owner) or ())
     kind = variables.python_type(owner) if real is UNKNOWN else type(real)
@@ -94,8 +94,10 @@ def check_items(trace: Trace, container: Variable) -> None:
     """Items are about to be read. They may be those of a `__dict__`, set as attributes."""
     if not trace.has_logged or not trace.part(Writes).names:
         return
-    effects, real, container = trace.output.side_effects, real_value(container), settled(container)
-    if issubclass(type(real), dict) or (is_a(container, names.Dict) and container.source):
+    effects, real, container = trace.output.side_effects, real_value(container), unwrap(container)
+    if issubclass(type(real), dict) or (
+        is_a(container, names.ConstDictVariable) and container.source
+    ):
         for fields in map(_dict_of, effects.store_attr_mutations):
             if real is fields or effects.id_to_variable.get(id(fields)) is container:
                 trace.leave_frame(refusals.read_another_way("an attribute as an item"))
@@ -107,20 +109,26 @@ def check_global(trace: Trace, tx: Translator, name: str) -> None:
         return
     effects, scope = trace.output.side_effects, tx.f_globals
     whole = effects.id_to_variable.get(id(scope))
-    if whole in writes.changed and is_a(whole, names.Dict) and has_new_item(whole, name):
+    if (
+        whole in writes.changed
+        and is_a(whole, names.ConstDictVariable)
+        and has_new_item(whole, name)
+    ):
         trace.leave_frame(refusals.read_another_way("an item as a global"))
     is_root = scope is trace.output.root_tx.f_globals
     for owner, fields in effects.store_attr_mutations.items() if name in writes.names else ():
         written = _scope_of(trace, owner) if name in fields else None
         # Dynamo finds a name that is there already: as a global, or on any other module.
-        is_found = written is scope and name in scope and is_a(owner, names.Global) == is_root
+        is_found = (
+            written is scope and name in scope and is_a(owner, names.NewGlobalVariable) == is_root
+        )
         if not is_found and (written is scope or written is tx.f_builtins):
             trace.leave_frame(refusals.read_another_way("an attribute as a global"))
 
 
 def _scope_of(trace: Trace, owner: Variable) -> object:
     """The globals that a write to this variable goes to, if it is a global or a module."""
-    if is_a(owner, names.Global):
+    if is_a(owner, names.NewGlobalVariable):
         return trace.output.root_tx.f_globals
     return _dict_of(owner) if issubclass(type(real_value(owner)), ModuleType) else None
 
@@ -171,7 +179,7 @@ def finish(trace: Trace) -> None:
         if name in trace.part(Writes).names:
             _guard_absent(trace, source, real, name)
     effects = trace.output.side_effects
-    if any(is_a(owner, names.Logger) for owner in effects.store_attr_mutations):
+    if any(is_a(owner, names.LoggingLoggerVariable) for owner in effects.store_attr_mutations):
         # Torch 2.16 traces such a write, and never makes it.
         trace.leave_frame(refusals.lost_write("logger", "Keep that state in another object."))
     changed = {owner for owner in trace.part(Writes).changed if not variables.is_new(owner)}
@@ -183,11 +191,13 @@ def finish(trace: Trace) -> None:
     if trace.decisions and is_change_forgotten(trace):
         advice = "Read the object before the subgraph or the hook does."
         trace.leave_frame(refusals.lost_write("value that a subgraph was first to read", advice))
-    if trace.decisions and (dicts := {owner for owner in changed if is_a(owner, names.Dict)}):
+    if trace.decisions and (
+        dicts := {owner for owner in changed if is_a(owner, names.ConstDictVariable)}
+    ):
         seen = seen_objects(trace).values()
         if may_be_viewed(trace, [real for real, it in seen if variables.builtin_part(it) in dicts]):
             trace.leave_frame(refusals.read_another_way("a view of a dict's keys"))
-    sets = [owner for owner in changed if is_a(owner, names.Set)]
+    sets = [owner for owner in changed if is_a(owner, names.SetVariable)]
     for whole in effects.id_to_variable.values() if sets and trace.decisions else ():
         # A change to a subclass of set is never written back.
         part = variables.builtin_part(whole)

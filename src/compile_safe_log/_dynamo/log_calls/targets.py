@@ -9,6 +9,8 @@ import logging
 from types import FunctionType, MethodType
 from typing import Any
 
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales
 from compile_safe_log._dynamo.internals import names, releases, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
 from compile_safe_log._dynamo.internals.variables import (
@@ -16,16 +18,15 @@ from compile_safe_log._dynamo.internals.variables import (
     field,
     is_a,
     real_value,
-    settled,
+    unwrap,
     variable_for,
 )
-from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.guards import guard_not_shadowed, guard_that
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import LRU_CACHE_WRAPPER
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales
 from compile_safe_log._policy.leaves import Leaf
 
 
@@ -72,16 +73,16 @@ def find(
     args: list[Variable],
     kwargs: dict[str, Variable],
 ) -> Target | None:
-    function = settled(function)
+    function = unwrap(function)
     if is_method(function):
-        owner, name, after = settled(function.receiver), function.method_name, function.after
+        owner, name, after = unwrap(function.receiver), function.method_name, function.after
         return _of_attribute(trace, tx, owner, name, after, args, kwargs)
     real = real_value(function)
-    if type(real) is functools.partial and variables.is_unread(function):
-        if guessing.for_callable(trace, tx, function) is Evidence.NONE:
+    if type(real) is functools.partial and variables.is_unrealized(function):
+        if guess.for_callable(trace, tx, function) is Evidence.NONE:
             return None
         function = function.realize()
-    if is_a(function, names.Partial):
+    if is_a(function, names.FunctoolsPartialVariable):
         given = [*field(function, "args"), *args], field(function, "keywords") | kwargs
         return find(trace, tx, field(function, "func"), *given)
     unresolved, name = variables.named_attribute(function)
@@ -107,9 +108,9 @@ def find(
 
 def behind_super(owner: Variable, name: str) -> tuple[Variable, type | None]:
     """For `super()` in a logger or a writer: that object, and the class in which it was called."""
-    owner = settled(owner)
-    if is_a(owner, names.Super) and field(owner, "objvar") is not None:
-        inner, after = settled(field(owner, "objvar")), real_value(field(owner, "typevar"))
+    owner = unwrap(owner)
+    if is_a(owner, names.SuperVariable) and field(owner, "objvar") is not None:
+        inner, after = unwrap(field(owner, "objvar")), real_value(field(owner, "typevar"))
         real = real_value(inner)
         is_ours = leaves.logger_under(real) is not None or leaves.family_of(real, name)
         if is_ours and after in type(real).__mro__:

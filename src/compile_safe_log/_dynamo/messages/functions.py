@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import (
@@ -14,9 +16,8 @@ from compile_safe_log._dynamo.internals.variables import (
     is_a,
     is_tensor,
     real_value,
-    settled,
+    unwrap,
 )
-from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.messages.host_values import Builder, is_opaque, put_off, unpacked
 from compile_safe_log._dynamo.tracing import purity
 from compile_safe_log._dynamo.tracing.call_stack import next_opname, site_of
@@ -24,9 +25,17 @@ from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.purity import Effect
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, is_method, record
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Attribute, Call, Helper, Input, Node, Refused, Step
+from compile_safe_log._plan.nodes import (
+    UNKNOWN,
+    Attribute,
+    Call,
+    Input,
+    Node,
+    Refused,
+    RuntimeName,
+    Step,
+)
 from compile_safe_log._policy import operations, refusals
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence
 from compile_safe_log._policy.operations import PURE_METHODS, TEXT_METHODS, Kind
 
 _KEEP_LENGTH = (list, tuple, sorted, reversed, enumerate, zip)
@@ -43,7 +52,7 @@ def is_host_method(trace: Trace, tx: Translator, receiver: Variable, name: str) 
             return fake_of(receiver.realize()).device.type != "cpu" and _is_for_logging(trace, tx)
         is_candidate = _needs_host(trace, name, name)
     else:
-        kinds = (str, dict, list) if variables.is_unread(receiver) else (str,)
+        kinds = (str, dict, list) if variables.is_unrealized(receiver) else (str,)
         is_candidate = name in PURE_METHODS and type(real_value(receiver)) in kinds
     return is_candidate and _is_for_logging(trace, tx)
 
@@ -65,7 +74,7 @@ def call(
 ) -> Variable | None:
     """The result of a call, if it can be put off. May replace an iterator in `args` by a list."""
     if is_method(function):
-        return _method(trace, tx, settled(function.receiver), function.method_name, args, kwargs)
+        return _method(trace, tx, unwrap(function.receiver), function.method_name, args, kwargs)
     if len(args) in (1, 2) and not kwargs and (item := _got(function, args[0])) is not None:
         return item
     if (real := real_value(function)) is UNKNOWN:
@@ -103,8 +112,8 @@ def _python_function(
 ) -> HostValue | None:
     kind = known.kind
     if kind is Kind.GAUGE:
-        evidence = guessing.for_value(trace, tx)
-        if evidence is Evidence.NONE or not guessing.may_speculate(trace, tx, evidence):
+        evidence = guess.for_value(trace, tx)
+        if evidence is Evidence.NONE or not guess.may_speculate(trace, tx, evidence):
             return None
         return record(trace, tx, Step(Refused(refusals.gauge())))
     if real in (enumerate, zip) and next_opname(tx) == "GET_ITER":
@@ -113,8 +122,8 @@ def _python_function(
     if not args and not kwargs and kind is not Kind.FIXED:
         return None
     if kind is Kind.SUMMARY and args and variables.is_iterator(args[0]):
-        evidence = guessing.for_value(trace, tx)
-        if evidence >= Evidence.LIKELY and guessing.may_speculate(trace, tx, evidence):
+        evidence = guess.for_value(trace, tx)
+        if evidence >= Evidence.LIKELY and guess.may_speculate(trace, tx, evidence):
             args[0] = _listed(trace, tx, args[0], may_stop_early=real in (any, all))
     if real in (any, all) and args and any(map(is_tensor, variables.variables_in(args))):
         kind = Kind.READ
@@ -124,7 +133,7 @@ def _python_function(
     is_safe = real in _NEVER_RAISE or (real is float and not is_of_text)
 
     def build(values: list[Node], keywords: dict[str, Node]) -> Node:
-        return Call(Helper(known.path), values, keywords)
+        return Call(RuntimeName(known.path), values, keywords)
 
     result = put_off(trace, tx, kind, build, args, kwargs, is_safe=is_safe)
     if result is not None and real in _KEEP_LENGTH:
@@ -165,19 +174,19 @@ def _method(
         kind = Kind.READ
     elif _is_pure_method(receiver, name):
         # Dynamo cannot pad text to a symbolic width.
-        is_symbolic = any(is_a(settled(item), names.SymNumber) for item in args)
+        is_symbolic = any(is_a(unwrap(item), names.SymNodeVariable) for item in args)
         is_text = name in TEXT_METHODS or (is_symbolic and type(_example(receiver)) is str)
         kind = Kind.TEXT if is_text else Kind.DERIVED
     else:
         return None
     if name == "join" and len(args) == 1 and variables.is_iterator(args[0]):
-        args[0] = names.List(variables.items_of(tx, args[0]))
+        args[0] = names.ListVariable(variables.items_of(tx, args[0]))
 
     def build(values: list[Node], keywords: dict[str, Node]) -> Node:
         return Call(Attribute(values[0], name), values[1:], keywords)
 
     is_safe = kind is Kind.TEXT or name in ("item", "tolist", "numpy", "cpu")
-    is_safe &= not variables.is_unread(receiver) or kind is Kind.READ  # another format may fail
+    is_safe &= not variables.is_unrealized(receiver) or kind is Kind.READ  # another format may fail
     result = put_off(trace, tx, kind, build, [receiver, *args], kwargs, is_safe=is_safe)
     fake = fake_of(receiver.realize()) if result is not None and kind is Kind.READ else None
     if result is not None and fake is not None:
@@ -191,14 +200,14 @@ def _method(
 def _listed(trace: Trace, tx: Translator, items: Variable, *, may_stop_early: bool) -> Variable:
     """Items that eager code might not get to must do nothing but compute."""
     if not may_stop_early:
-        return names.List(variables.items_of(tx, items))  # type: ignore[no-any-return]
+        return names.ListVariable(variables.items_of(tx, items))  # type: ignore[no-any-return]
     with proving(trace, tx, is_conditional=True) as proof:
         listed = variables.items_of(tx, items)
     proof.changed = [item for item in proof.changed if not variables.is_iterator(item)]
     if proof.obstacle() or proof.outcomes:
         trace.memory.denied.add(site_of(tx))
         trace.restart()
-    return names.List(listed)  # type: ignore[no-any-return]
+    return names.ListVariable(listed)  # type: ignore[no-any-return]
 
 
 def _needs_host(trace: Trace, target: Any, name: str) -> bool:
@@ -226,12 +235,12 @@ def _is_pure_method(receiver: Variable, name: str) -> bool:
 
 
 def _can_compare(trace: Trace, tx: Translator, left: Variable, right: Variable) -> bool:
-    evidence = guessing.for_value(trace, tx)
+    evidence = guess.for_value(trace, tx)
     if not is_tensor(right) or evidence is Evidence.NONE:
         return False
     first, second = fake_of(left.realize()), fake_of(right.realize())
     is_alike = str(first.shape) == str(second.shape) and first.dtype is second.dtype
-    return is_alike and guessing.may_speculate(trace, tx, evidence)
+    return is_alike and guess.may_speculate(trace, tx, evidence)
 
 
 def _example(variable: Variable) -> Any:
@@ -240,7 +249,9 @@ def _example(variable: Variable) -> Any:
 
 def _has_fixed_length(variable: Variable) -> bool:
     return (
-        variable.step.has_fixed_length if is_host(variable) else not variables.is_unread(variable)
+        variable.step.has_fixed_length
+        if is_host(variable)
+        else not variables.is_unrealized(variable)
     )
 
 
@@ -249,14 +260,14 @@ def _calling(function: object) -> Builder:
 
 
 def _is_for_logging(trace: Trace, tx: Translator) -> bool:
-    return guessing.for_value(trace, tx) > Evidence.NONE
+    return guess.for_value(trace, tx) > Evidence.NONE
 
 
 def _are_for_logging(trace: Trace, tx: Translator, items: Sequence[Variable]) -> bool:
     if any(map(is_host, items)):
         return True
-    has_scalar = any(map(variables.is_unread_scalar, items))
-    return has_scalar and guessing.for_value(trace, tx, is_common=True) is Evidence.CERTAIN
+    has_scalar = any(map(variables.is_unrealized_scalar, items))
+    return has_scalar and guess.for_value(trace, tx, is_common=True) is Evidence.CERTAIN
 
 
 def _dictionary(tx: Translator, items: _Arguments) -> Variable:
@@ -273,9 +284,11 @@ def _dictionary(tx: Translator, items: _Arguments) -> Variable:
 def _got(function: Variable, key: Variable) -> HostValue | None:
     """`d.get(key)` looks at the value, and `d[key]` does not."""
     owner, name = variables.named_attribute(function)
-    if owner and name == "get" and type(owner) is names.Dict and owner.source is None:
+    if owner and name == "get" and type(owner) is names.ConstDictVariable and owner.source is None:
         for stored, item in variables.entries_of(owner).items():
-            are_constant = is_a(key, names.Constant) and is_a(stored.vt, names.Constant)
+            are_constant = is_a(key, names.ConstantVariable) and is_a(
+                stored.vt, names.ConstantVariable
+            )
             if is_host(item) and are_constant and real_value(stored.vt) == real_value(key):
                 return item
     return None

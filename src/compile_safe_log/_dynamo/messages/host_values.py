@@ -14,18 +14,33 @@ import torch
 from compile_safe_log._dynamo.capture import exceptions
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, constant
 from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, is_tensor, is_unread_scalar, settled
-from compile_safe_log._dynamo.messages import guessing, late_text
+from compile_safe_log._dynamo.internals.variables import (
+    is_a,
+    is_tensor,
+    is_unrealized_scalar,
+    unwrap,
+)
+from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.trace import Trace, autocast_state
 from compile_safe_log._plan import nodes, text
-from compile_safe_log._plan.nodes import Helper, Items, Literal, Node, Operation, Refused, Step
+from compile_safe_log._plan.nodes import (
+    UNKNOWN,
+    Items,
+    Literal,
+    Node,
+    Operation,
+    Refused,
+    RuntimeName,
+    Step,
+)
 from compile_safe_log._policy import bytecode
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence
 from compile_safe_log._policy.operations import Kind
 
 Builder = Callable[[list[Node], dict[str, Node]], Node]
@@ -45,7 +60,7 @@ def put_off(
 ) -> HostValue | None:
     """`is_safe` says that what works on one tensor or number works on all of its type and shape."""
     late_text.break_if_marked(trace, tx)
-    operands = [settled(operand) for operand in (*args, *kwargs.values())]
+    operands = [unwrap(operand) for operand in (*args, *kwargs.values())]
     if not _is_worth_trying(trace, tx, kind, operands):
         return None
     if any(exceptions.is_simulated(trace, operand) for operand in operands):
@@ -69,7 +84,7 @@ def put_off(
     if not (is_safe and example is not UNKNOWN) and not _is_exception(parts) and may_catch(tx):
         return None
     # Reading a DTensor may be a collective, which every rank must make whether it logs or not.
-    if any(isinstance(part, Helper) and part.path == "dtensor" for part in parts):
+    if any(isinstance(part, RuntimeName) and part.path == "dtensor" for part in parts):
         if open_proofs(trace):
             return None
         step.must_run = step.refusal is None
@@ -83,7 +98,7 @@ def put_off(
 
 def unpacked(trace: Trace, tx: Translator, whole: Variable, count: int | None = None) -> Variable:
     """Split a value into its items, if their number is known: from the code, or from a shape."""
-    if not is_host(whole) or not guessing.may_speculate(trace, tx):
+    if not is_host(whole) or not guess.may_speculate(trace, tx):
         return whole
     step = whole.step
     examples = list(step.example) if isinstance(step.example, (list, tuple)) else None
@@ -97,29 +112,29 @@ def unpacked(trace: Trace, tx: Translator, whole: Variable, count: int | None = 
         examples = [UNKNOWN] * count
     is_nested = step.has_fixed_length
     step.has_fixed_length &= not step.is_iterator  # a second loop over it would find it empty
-    items = record(trace, tx, Step(nodes.helper_call("unpack", step, Literal(count)))).step
+    items = record(trace, tx, Step(nodes.runtime_call("unpack", step, Literal(count)))).step
     parts = [Step(Operation("[]", [items, Literal(i)]), example=e) for i, e in enumerate(examples)]
     for part in parts:
         part.has_fixed_length = is_nested and type(part.example) in (list, tuple)
-    return names.Tuple([record(trace, tx, part) for part in parts])  # type: ignore[no-any-return]
+    return names.TupleVariable([record(trace, tx, part) for part in parts])  # type: ignore[no-any-return]
 
 
 def _is_worth_trying(trace: Trace, tx: Translator, kind: Kind, operands: list[Variable]) -> bool:
     inside = variables.variables_in(operands) if kind is Kind.SUMMARY else operands
     if any(map(is_host, inside)):
-        return guessing.may_speculate(trace, tx)
+        return guess.may_speculate(trace, tx)
     # Dynamo can do these itself, but only with a guard on each number.
     is_common = kind in (Kind.DERIVED, Kind.SUMMARY)
     is_common |= kind is Kind.NUMBER and not any(map(is_tensor, operands))
     if is_common:
-        if not any(map(is_unread_scalar, operands)) or not all(map(_is_scalar, operands)):
+        if not any(map(is_unrealized_scalar, operands)) or not all(map(_is_scalar, operands)):
             return False
     elif kind is not Kind.FIXED and not any(map(is_opaque, operands)):
         return False
     # Libraries prepare the text of a warning that they seldom give. That costs Dynamo nothing.
     may_be_tested = kind is not Kind.TEXT or not all(map(_is_fixed_text, operands))
-    evidence = guessing.for_value(trace, tx, is_common=is_common, may_be_tested=may_be_tested)
-    return evidence > Evidence.NONE and guessing.may_speculate(
+    evidence = guess.for_value(trace, tx, is_common=is_common, may_be_tested=may_be_tested)
+    return evidence > Evidence.NONE and guess.may_speculate(
         trace, tx, evidence, is_common=is_common
     )
 
@@ -147,12 +162,12 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
     is_computed = example is UNKNOWN or isinstance(example, (torch.Tensor, tuple))
     if step.has_tensor and is_computed and (changed := autocast_state() - trace.autocast):
         states = (Items(tuple, [*map(constant, state)]) for state in changed)
-        step.context = nodes.helper_call("autocast", *states)
+        step.context = nodes.runtime_call("autocast", *states)
 
 
 def _is_exception(parts: list[Node]) -> bool:
     """Its text is known to be there: the plan rebuilds it from plain arguments."""
-    return any(isinstance(part, Helper) and part.path == "exception" for part in parts)
+    return any(isinstance(part, RuntimeName) and part.path == "exception" for part in parts)
 
 
 def _is_fixed_text(variable: Variable) -> bool:
@@ -160,12 +175,16 @@ def _is_fixed_text(variable: Variable) -> bool:
 
 
 def _is_scalar(variable: Variable) -> bool:
-    return is_unread_scalar(variable) or is_a(variable, names.SymNumber) or not is_opaque(variable)
+    return (
+        is_unrealized_scalar(variable)
+        or is_a(variable, names.SymNodeVariable)
+        or not is_opaque(variable)
+    )
 
 
 def is_opaque(variable: Variable) -> bool:
     """Whether Dynamo would need a guard or a break to turn this into text."""
-    variable = settled(variable)
-    if is_a(variable, names.Tuple, names.List):
+    variable = unwrap(variable)
+    if is_a(variable, names.TupleVariable, names.ListVariable):
         return any(map(is_opaque, variables.field(variable, "items")))
-    return not is_a(variable, names.Constant)
+    return not is_a(variable, names.ConstantVariable)

@@ -19,8 +19,14 @@ from compile_safe_log._dynamo.tracing.purity import is_written_since
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Site
 
-_FIXED = names.PutOffText, names.Constant, names.SymNumber, names.Tensor, names.Tuple
-_COPIED = names.List, names.Dict, names.Set
+_FIXED = (
+    names.StringFormatVariable,
+    names.ConstantVariable,
+    names.SymNodeVariable,
+    names.TensorVariable,
+    names.TupleVariable,
+)
+_COPIED = names.ListVariable, names.ConstDictVariable, names.SetVariable
 
 
 class _Text(NamedTuple):
@@ -42,7 +48,7 @@ def break_if_marked(trace: Trace, tx: Translator) -> None:
 
 def watch(trace: Trace, tx: Translator, result: Variable | None) -> None:
     """Note what is in text that Dynamo has just put off."""
-    if is_a(result, names.PutOffText):
+    if is_a(result, names.StringFormatVariable):
         texts = trace.part(_Texts)
         texts.append(_Text(site_of(tx), trace.position, variables.variables_in([result])))
         for part in texts[-1].parts:
@@ -59,7 +65,7 @@ def mark_stale(trace: Trace) -> None:
     """Trace again if something in a text may have changed since, or not yet be as it was then."""
     texts, has_writes = trace.part(_Texts), bool(trace.part(Writes).changed)
     for site, position, parts in texts:
-        fakes = [variables.fake_of(part) for part in parts if is_a(part, names.Tensor)]
+        fakes = [variables.fake_of(part) for part in parts if is_a(part, names.TensorVariable)]
         is_written = bool(fakes) and is_written_since(trace.output, position, fakes)
         if is_written or (has_writes and not all(map(_is_plain, parts))):
             texts.stale.add(site)
@@ -70,4 +76,4 @@ def mark_stale(trace: Trace) -> None:
 
 def _is_plain(part: Variable) -> bool:
     is_copied = is_a(part, *_COPIED) and variables.is_new(part)
-    return is_copied or is_a(part, *_FIXED) or variables.is_unread_scalar(part)
+    return is_copied or is_a(part, *_FIXED) or variables.is_unrealized_scalar(part)

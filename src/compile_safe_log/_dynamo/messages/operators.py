@@ -12,12 +12,12 @@ import torch
 
 from compile_safe_log._dynamo.internals import variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_tensor, real_value, settled
+from compile_safe_log._dynamo.internals.variables import is_tensor, real_value, unwrap
 from compile_safe_log._dynamo.messages.host_values import Builder, put_off, unpacked
 from compile_safe_log._dynamo.tracing.call_stack import next_opname
 from compile_safe_log._dynamo.tracing.speculative import is_host
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Items, Literal, Node, Operation, helper_call, method_call
+from compile_safe_log._plan.nodes import Items, Literal, Node, Operation, method_call, runtime_call
 from compile_safe_log._policy.operations import Kind
 
 _CONVERSIONS = {1: "builtins.str", 2: "builtins.repr", 3: "builtins.ascii"}
@@ -30,8 +30,8 @@ def format_value(trace: Trace, tx: Translator, conversion: int, has_spec: bool) 
     def build(values: list[Node], _: object) -> Node:
         subject, *spec = values
         if conversion:
-            subject = helper_call(_CONVERSIONS[conversion], subject)
-        return helper_call("builtins.format", subject, *spec)
+            subject = runtime_call(_CONVERSIONS[conversion], subject)
+        return runtime_call("builtins.format", subject, *spec)
 
     is_safe = not has_spec or type(variables.literal_value(tx.stack[-1])) is str
     return _replace(trace, tx, 1 + has_spec, Kind.TEXT, build, is_safe)
@@ -47,7 +47,7 @@ def build_string(trace: Trace, tx: Translator, count: int) -> bool:
 
 def binary(trace: Trace, tx: Translator, symbol: str) -> bool:
     """An operator that ends in "=" is an augmented assignment."""
-    left, right = map(settled, tx.stack[-2:])
+    left, right = map(unwrap, tx.stack[-2:])
     left_type = type(left.step.example if is_host(left) else real_value(left))
     if symbol.endswith("="):
         if left_type not in _IMMUTABLE:
@@ -64,7 +64,7 @@ def binary(trace: Trace, tx: Translator, symbol: str) -> bool:
         return False
     is_done = _replace(trace, tx, 2, kind, lambda values, _: Operation(symbol, values), is_safe)
     if is_done and symbol == "[]" and is_host(left) and is_host(result := tx.stack[-1]):
-        is_fixed = left.step.has_fixed_length and not variables.is_unread(right)
+        is_fixed = left.step.has_fixed_length and not variables.is_unrealized(right)
         result.step.has_fixed_length = is_fixed and not any(
             map(is_host, variables.variables_in([right]))
         )
@@ -124,5 +124,5 @@ def _needs_host(trace: Trace, symbol: str, right: Variable) -> bool:
 
 
 def _dtype(tensor: Variable) -> torch.dtype:
-    found = real_value(tensor) if variables.is_unread(tensor) else variables.fake_of(tensor)
+    found = real_value(tensor) if variables.is_unrealized(tensor) else variables.fake_of(tensor)
     return found.dtype  # type: ignore[no-any-return]

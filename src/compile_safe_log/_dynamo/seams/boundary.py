@@ -39,7 +39,9 @@ def patch(patches: Patches) -> None:
 
 def recover(error: Exception, original: Original) -> Any:
     """Called with whatever leaves a seam and did not come from the function that it wraps."""
-    if isinstance(error, (names.DynamoError, SettingError)):  # how Dynamo is told what to do
+    if isinstance(
+        error, (names.TorchDynamoException, SettingError)
+    ):  # how Dynamo is told what to do
         raise error
     root = translators.current_root()
     if root is not None and (trace := trace_of(root.output)) is not None:
@@ -83,24 +85,25 @@ def _after_failure(root: Translator, trace: Trace, error: Exception) -> None:
     if trace.is_restarting:  # whatever Dynamo has made of our own exception
         start_again(root)
     if (
-        isinstance(error, (*_BREAKS, names.SpeculationRestart))
+        isinstance(error, (*_BREAKS, names.SpeculationRestartAnalysis))
         and trace.has_doubt
         and not trace.has_logged
     ):
-        memory.is_quiet = True  # with no guess, it would have broken earlier
+        memory.restarted_before_any_log_call = True  # with no guess, it would have broken earlier
         start_again(root)
     if isinstance(error, (*_BREAKS, names.RestartAnalysis, DeferredResultError)):
         _explain(trace, error)
         return
     if not (trace.has_logged or trace.steps):
         return
-    if isinstance(error, names.BackendFailed) and trace.has_own_nodes:
+    if isinstance(error, names.BackendCompilerFailed) and trace.has_own_nodes:
         memory.error = error
         _retry(root, Stage.WITHOUT_PLAN)
     is_users = isinstance(
-        error, (names.TorchRuntimeError, names.BackendFailed, names.UncapturedSubgraph)
+        error,
+        (names.TorchRuntimeError, names.BackendCompilerFailed, names.UncapturedHigherOrderOpError),
     )
-    if is_users and (trace.is_one_graph or isinstance(error, names.UncapturedSubgraph)):
+    if is_users and (trace.is_one_graph or isinstance(error, names.UncapturedHigherOrderOpError)):
         _explain(trace, error)
         return
     # Even an error of the user's is better met without us: the calls before it are then made.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import named_attribute, settled
+from compile_safe_log._dynamo.internals.variables import named_attribute, unwrap
 from compile_safe_log._dynamo.log_calls import dispatch
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.subgraphs import regions
@@ -30,7 +30,7 @@ def _call(
     if (trace := trace_of(tx.output)) is None:
         original()
         return
-    function, args = settled(function), list(args)
+    function, args = unwrap(function), list(args)
     late_text.break_if_marked(trace, tx)
     log_only.note_operands(trace, [*args, *kwargs.values(), named_attribute(function)[0]])
     first_new_step = len(trace.steps)

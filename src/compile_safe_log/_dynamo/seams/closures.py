@@ -8,14 +8,14 @@ from __future__ import annotations
 import logging
 from typing import Any, NoReturn
 
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, translators, variables
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import SideEffects, Variable
 from compile_safe_log._dynamo.internals.variables import field, is_a
-from compile_safe_log._dynamo.messages import guessing
 from compile_safe_log._dynamo.tracing.speculative import Speculative
 from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
-from compile_safe_log._policy.evidence import Evidence
 from compile_safe_log._policy.families import LOGGING
 
 
@@ -25,7 +25,7 @@ def patch(patches: Patches) -> None:
 
 
 def _load_cell(original: Original, effects: SideEffects, cell: Variable) -> Any:
-    contents = guessing.contents_of(effects, cell)
+    contents = guess.contents_of(effects, cell)
     return contents if is_a(contents, Speculative) else original()
 
 
@@ -34,13 +34,15 @@ def _check_inlining(original: Original, function: Any) -> Any:
     root = translators.current_root()
     if root is None or (trace := trace_of(root.output)) is None:
         return original()
-    if is_a(function, names.Function) and _leads_to_override(field(function, "fn")):
+    if is_a(function, names.UserFunctionVariable) and _leads_to_override(field(function, "fn")):
         return names.SkipResult(
             False, "traced down to an override"
         )  # older releases skip `logging`
-    if is_a(function, names.GeneratorFunction):
+    if is_a(function, names.LocalGeneratorFunctionVariable):
         function = field(function, "vt")
-    if not (is_a(function, names.NestedFunction) and _closes_over_message(trace, function)):
+    if not (
+        is_a(function, names.NestedUserFunctionVariable) and _closes_over_message(trace, function)
+    ):
         return original()
     vars(function)["get_function"] = _not_a_constant
     try:
@@ -56,15 +58,13 @@ def _leads_to_override(function: Any) -> bool:
 
 def _closes_over_message(trace: Trace, function: Any) -> bool:
     tx, cells = trace.output.current_tx, function.closure.items if function.closure else ()
-    contents = variables.variables_in(
-        guessing.contents_of(tx.output.side_effects, c) for c in cells
-    )
+    contents = variables.variables_in(guess.contents_of(tx.output.side_effects, c) for c in cells)
     if any(is_a(item, Speculative) for item in contents):
         return True
-    if not any(map(variables.is_unread_scalar, contents)):
+    if not any(map(variables.is_unrealized_scalar, contents)):
         return False
-    is_for_logging = guessing.for_value(trace, tx, may_be_tested=False) is Evidence.CERTAIN
-    return is_for_logging or guessing.has_own_leaf(trace, tx, function)
+    is_for_logging = guess.for_value(trace, tx, may_be_tested=False) is Evidence.CERTAIN
+    return is_for_logging or guess.has_own_leaf(trace, tx, function)
 
 
 def _not_a_constant(*_: object, **__: object) -> NoReturn:

@@ -27,7 +27,7 @@ def _call_backend(original: Original, output: Output, _: object) -> Any:
         return compiled
     notice = _notice(trace.pending_calls)
     # Dynamo takes the backend's `disable` off before it puts on its own, but cannot see past ours.
-    compiled = names.innermost_function(compiled)
+    compiled = names.innermost_fn(compiled)
 
     @functools.wraps(compiled, updated=())
     def run(*inputs: Any) -> Any:

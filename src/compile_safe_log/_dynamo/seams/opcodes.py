@@ -71,7 +71,7 @@ def patch(patches: Patches) -> None:
 
 def precede(patches: Patches, handlers: Mapping[str, Handler]) -> None:
     """Put handlers before Dynamo's own, in every kind of translator."""
-    classes = [names.TranslatorBase]
+    classes = [names.InstructionTranslatorBase]
     for translator in classes:
         classes += translator.__subclasses__()
         table = vars(translator)["dispatch_table"]

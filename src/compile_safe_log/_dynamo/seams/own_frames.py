@@ -16,8 +16,8 @@ _FOLDERS = tuple(os.path.join(Path(__file__).parents[2], n, "") for n in ("_rank
 def patch(patches: Patches) -> None:
     skip = names.SKIP_WITH_CALLEES
     if releases.HAS_FRAME_STRATEGIES:
-        strategy = names.FrameStrategy(names.FrameAction.SKIP, names.FrameAction.SKIP)
-        skip = names.FrameResult(frame_exec_strategy=strategy)
+        strategy = names.FrameExecStrategy(names.FrameAction.SKIP, names.FrameAction.SKIP)
+        skip = names.ConvertFrameReturn(frame_exec_strategy=strategy)
 
     def choose(original: Original, _: object, frame: FrameType) -> Any:
         return skip if frame.f_code.co_filename.startswith(_FOLDERS) else original()

@@ -77,7 +77,7 @@ def _hand_over(trace: Trace, tx: Translator, item: Input, tensors: list[Proxy]) 
     if variable is None and item.origin is not None and type(item.real) is int:
         # Dynamo makes it a symbol once it has changed, as a step number does.
         variable = variables.variable_for(tx, item.real, item.origin).realize()
-    if variable is not None and variables.is_a(variable, names.SymNumber):
+    if variable is not None and variables.is_a(variable, names.SymNodeVariable):
         dtype = tensor_copies.DTYPES[variable.python_type()]
         # No CUDA graph holds the op in any case, and on the CPU the number costs no wait.
         number = tensor_copies.number_as_tensor(trace, tx, variable.as_proxy(), dtype, "cpu")

@@ -103,7 +103,7 @@ def may_communicate_after(trace: Trace, position: GraphNode | None) -> bool:
     if not _has_process_group():
         return False
     for node in nodes_after(trace.output.graph, position):
-        is_op = isinstance(node.target, (names.OpOverload, names.OpPacket))
+        is_op = isinstance(node.target, (names.OpOverload, names.OpOverloadPacket))
         if is_op and not str(node.target).startswith(("aten.", "prims.")):
             return True
         fakes = (item.meta.get("example_value") for item in node.all_input_nodes)
@@ -258,7 +258,7 @@ def _predicate(trace: Trace, tx: Translator, node: Any) -> Input:
 def _node_of(tx: Translator, tracer: Tracer) -> tuple[GraphNode, list[GraphModule]]:
     """The node that runs a subgraph, and all the subgraphs that it is given."""
     for node in reversed(tx.output.current_tracer.graph.nodes):
-        if isinstance(node.target, names.Subgraph):
+        if isinstance(node.target, names.HigherOrderOperator):
             targets = [item.target for item in node.all_input_nodes if item.op == "get_attr"]
             modules = [
                 m for m in map(tx.output.nn_modules.get, targets) if isinstance(m, GraphModule)

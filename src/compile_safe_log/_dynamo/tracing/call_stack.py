@@ -107,10 +107,12 @@ def _is_except_block(tx: Translator, start: Instruction) -> bool:
 
 
 def _may_suppress(tx: Translator, context: Variable) -> bool:
-    if not is_a(context, names.GenericContext):  # one of PyTorch's own, such as `no_grad`
+    if not is_a(
+        context, names.GenericContextWrappingVariable
+    ):  # one of PyTorch's own, such as `no_grad`
         return False
     generator = tx.output.side_effects.store_attr_mutations.get(context, {}).get("gen")
-    if is_a(generator, names.Generator):
+    if is_a(generator, names.LocalGeneratorObjectVariable):
         return bytecode.has_except(generator.get_code())  # type: ignore[union-attr]
     leave = bytecode.python_function(type(field(context, "cm_obj")).__exit__)
     return leave is None or not bytecode.only_returns(leave.__code__, None, False)

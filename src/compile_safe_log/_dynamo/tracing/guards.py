@@ -68,7 +68,7 @@ def guard_together(
     texts = [source.name() if releases.SOURCE_NAME_IS_METHOD else source.name for source in sources]
 
     def LOGGING_STATE(builder: Any, _: Any) -> None:
-        helpers = {**names.guard_helpers(), "___check_logging": check}
+        helpers = {**names.get_closure_vars(), "___check_logging": check}
         code = f"___check_logging({', '.join(texts)})"
         builder.add_python_lambda_leaf_guard_to_root(
             [code], [claim + OWN_GUARD], closure_vars=helpers

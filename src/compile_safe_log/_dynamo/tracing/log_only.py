@@ -18,7 +18,7 @@ from compile_safe_log._dynamo.internals.translators import frames_of
 from compile_safe_log._dynamo.internals.variables import (
     is_iterator,
     is_new,
-    settled,
+    unwrap,
     variables_in,
 )
 from compile_safe_log._dynamo.tracing import purity
@@ -130,4 +130,4 @@ def note_change(trace: Trace, variable: Variable) -> None:
 def note_operands(trace: Trace, operands: Iterable[Variable | None]) -> None:
     """Dynamo does not always count it as a change when an iterator moves on."""
     for operand in filter(is_iterator, operands) if open_proofs(trace) else ():
-        note_change(trace, settled(operand))
+        note_change(trace, unwrap(operand))

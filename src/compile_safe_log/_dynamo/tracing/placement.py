@@ -10,7 +10,7 @@ from torch.fx import Node as GraphNode
 from compile_safe_log._dynamo.devices import hardware
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.translators import contexts_of
-from compile_safe_log._dynamo.internals.variables import is_a, settled
+from compile_safe_log._dynamo.internals.variables import is_a, unwrap
 from compile_safe_log._dynamo.tracing import purity
 from compile_safe_log._dynamo.tracing.trace import Trace
 
@@ -40,7 +40,7 @@ def may_be_on_side_stream(trace: Trace) -> bool:
     for node in purity.nodes_after(trace.output.tracers[0].graph, found.checked_at):
         found.are_present |= getattr(node.target, "__name__", "") in _SET_STREAM
     found.checked_at = trace.position
-    contexts = map(settled, contexts_of(trace.output.current_tx))
+    contexts = map(unwrap, contexts_of(trace.output.current_tx))
     return found.are_present or any(
-        is_a(item, names.StreamContext, names.Stream) for item in contexts
+        is_a(item, names.StreamContextVariable, names.StreamVariable) for item in contexts
     )

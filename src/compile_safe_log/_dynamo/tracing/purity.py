@@ -146,7 +146,7 @@ def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] =
         return Effect.UNKNOWN
     if isinstance(target, str):
         return _by_name(target)
-    if isinstance(target, (names.OpOverload, names.OpPacket)):
+    if isinstance(target, (names.OpOverload, names.OpOverloadPacket)):
         return _by_schema(target)
     if type(target) is BuiltinFunctionType:
         if target in _HARMLESS_OPERATORS or target in _PURE_OPERATORS:
@@ -232,7 +232,7 @@ def written_by(node: Node, modules: Mapping[str, object]) -> list[Any]:
     """The fake tensors that a node may change. `modules` holds the subgraphs that it may run."""
     effect = effect_of_node(node)
     operands = node.all_input_nodes
-    if isinstance(node.target, names.Subgraph):
+    if isinstance(node.target, names.HigherOrderOperator):
         bodies = [modules.get(str(item.target)) for item in operands if item.op == "get_attr"]
         graphs = [body.graph for body in bodies if isinstance(body, GraphModule)]
         if graphs and not any(written_by(n, modules) for graph in graphs for n in graph.nodes):
@@ -280,7 +280,9 @@ def _by_name(name: str) -> Effect:
     if name in _PURE_METHODS:
         effect = Effect.PURE
     else:
-        effect = _by_schema(packet) if isinstance(packet, names.OpPacket) else Effect.UNKNOWN
+        effect = (
+            _by_schema(packet) if isinstance(packet, names.OpOverloadPacket) else Effect.UNKNOWN
+        )
     return Effect.HARMLESS if effect is Effect.PURE and name in _HARMLESS else effect
 
 

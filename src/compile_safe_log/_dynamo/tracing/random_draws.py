@@ -21,7 +21,7 @@ from compile_safe_log._plan.nodes import Input, Items, Step
 def keep(trace: Trace, tx: Translator, needed: Iterable[Input]) -> list[Step]:
     """A step that does nothing with their results, which makes those outputs of the graph."""
     held = variables.variables_in([tx.stack, [item.variable for item in needed]])
-    alive = {item.as_proxy().node for item in held if variables.is_a(item, names.Tensor)}
+    alive = {item.as_proxy().node for item in held if variables.is_a(item, names.TensorVariable)}
     dead: dict[GraphNode, None] = {}
     queue = [node for node in trace.spare_nodes if node.graph is trace.output.graph]
     while queue:
@@ -35,7 +35,7 @@ def keep(trace: Trace, tx: Translator, needed: Iterable[Input]) -> list[Step]:
 
 def _may_draw(node: GraphNode) -> bool:
     fake = node.meta.get("example_value")
-    is_plain = isinstance(fake, torch.Tensor) and not names.is_transformed_tensor(fake)
+    is_plain = isinstance(fake, torch.Tensor) and not names.is_functorch_wrapped_tensor(fake)
     return is_plain and purity.effect_of_node(node) in (Effect.READS, Effect.UNKNOWN)
 
 

@@ -59,7 +59,7 @@ def seen_objects(trace: Trace) -> Seen:
 
 def may_be_viewed(trace: Trace, containers: Iterable[object]) -> bool:
     """Dynamo copies a `keys()` view from outside, and does not know of which dict it is."""
-    views = [view for view in built_variables(trace.output) if is_a(view, names.OutsideKeys)]
+    views = [view for view in built_variables(trace.output) if is_a(view, names.DictKeySetVariable)]
     copies = [{literal_value(key.vt) for key in entries_of(view)} for view in views]
     dicts = (item for item in containers if isinstance(item, dict))
     return any(dict.keys(item) == keys for item in dicts for keys in copies)

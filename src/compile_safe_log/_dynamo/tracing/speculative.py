@@ -1,7 +1,7 @@
 """Variables for values that are taken to be for logging only, until the program shows otherwise.
 
-Dynamo realises a lazy variable before it does anything with it but pass it on. So these are lazy
-variables, and being realised is how they learn that the program uses them.
+Dynamo realizes a lazy variable before it does anything with it but pass it on. So these are lazy
+variables, and being realized is how they learn that the program uses them.
 """
 
 from __future__ import annotations
@@ -11,17 +11,18 @@ from typing import Any, NoReturn, TypeGuard
 
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
-from compile_safe_log._dynamo.internals.variables import is_a, real_value, settled
+from compile_safe_log._dynamo.internals.variables import is_a, real_value, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import place_of, site_of
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import previews
-from compile_safe_log._plan.nodes import Site, Step, ingredients
-from compile_safe_log._policy.evidence import UNKNOWN
+from compile_safe_log._plan.nodes import UNKNOWN, Site, Step, ingredients
 from compile_safe_log._policy.leaves import family_of
 
 
-class Speculative(names.Lazy):  # type: ignore[misc]
-    _nonvar_fields = frozenset({"trace", "step", "site", "look_up", *names.Lazy._nonvar_fields})
+class Speculative(names.LazyVariableTracker):  # type: ignore[misc]
+    _nonvar_fields = frozenset(
+        {"trace", "step", "site", "look_up", *names.LazyVariableTracker._nonvar_fields}
+    )
 
     def __init__(self, trace: Trace) -> None:
         names.VariableTracker.__init__(self)
@@ -70,7 +71,7 @@ class HostValue(Speculative):
 
     def lazy_isinstance(self, kind: type) -> bool:
         """Dynamo asks these two of whatever it stores or loads, which is no use of the value."""
-        return kind not in (names.Deleted, names.HookHandle) and self.realize()
+        return kind not in (names.DeletedVariable, names.RemovableHandleVariable) and self.realize()
 
 
 class MethodReference(Speculative):
@@ -144,6 +145,6 @@ def receiver_value(variable: Variable) -> Any:
 
 def constant_value(variable: Variable) -> Any:
     """The value of a constant, which is guarded from now on, or UNKNOWN."""
-    if is_a(settled(variable), Speculative) or not variable.realize().is_python_constant():
+    if is_a(unwrap(variable), Speculative) or not variable.realize().is_python_constant():
         return UNKNOWN
     return variable.as_python_constant()

@@ -15,8 +15,7 @@ from compile_safe_log._dynamo.internals.protocols import Fake, Translator, Varia
 from compile_safe_log._dynamo.internals.variables import constant, fake_of, field, is_a
 from compile_safe_log._dynamo.tracing import placement, purity
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Input, Node, Slot, method_call
-from compile_safe_log._policy.evidence import UNKNOWN
+from compile_safe_log._plan.nodes import UNKNOWN, Input, Node, Slot, method_call
 
 _LARGEST_EXAMPLE = 4096
 DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
@@ -71,7 +70,11 @@ def borrow_host_inputs(trace: Trace) -> None:
     for copy, original in trace.part(_Copies).originals.items() if placement.gpu_of(trace) else ():
         fake, node = fake_of(original), original.as_proxy().node
         is_input = node.op == "placeholder" and original.source is not None
-        if is_input and not copy.is_on_device and not is_a(original, names.NumberAsTensor):
+        if (
+            is_input
+            and not copy.is_on_device
+            and not is_a(original, names.UnspecializedPythonVariable)
+        ):
             if not purity.is_written_since(trace.output, None, [fake]):
                 copy.variable, copy.is_borrowed = original, True
 
@@ -161,7 +164,7 @@ def why_not_copied(tensor: Any, kind: type | None) -> str:
     """What a real or fake tensor is, unless it is known that a copy of it is the same."""
     if kind not in (torch.Tensor, torch.nn.Parameter) and not purity.is_dtensor(tensor):
         return f"a tensor of the class {getattr(kind, '__name__', 'Unknown')}"
-    if names.is_transformed_tensor(tensor) or names.innermost_transform() is not None:
+    if names.is_functorch_wrapped_tensor(tensor) or names.peek_interpreter_stack() is not None:
         return "a tensor under vmap or grad"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantized tensor"

@@ -40,7 +40,7 @@ class Memory:
     error: Exception | None = None  # which ended the attempt with the whole package
     is_our_error: bool | None = None  # None until the attempt without the package has told
     restarts: int = 0
-    is_quiet: bool = False  # a guess was lost before anything had logged
+    restarted_before_any_log_call: bool = False  # a guess was lost before anything had logged
     denied: set[Site] = field(default_factory=set)  # the program itself uses the value made here
     refused: dict[Site, Refusal] = field(default_factory=dict)  # these calls and all under them
     refused_branches: dict[tuple[int, int], Refusal] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class Trace:
 
     def restart(self) -> NoReturn:
         self.memory.restarts += not self.is_restarting
-        self.memory.is_quiet |= not self.has_logged
+        self.memory.restarted_before_any_log_call |= not self.has_logged
         self.is_restarting = True  # in case Dynamo swallows the exception
         start_again(self.output.root_tx)
 

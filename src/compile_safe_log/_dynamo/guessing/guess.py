@@ -6,18 +6,19 @@ import functools
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from compile_safe_log._dynamo.guessing.arms import Junctions
+from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales, resolve
+from compile_safe_log._dynamo.guessing.flow import Flow, Uses
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import SideEffects, Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, parent_of
-from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, settled
-from compile_safe_log._dynamo.messages.arms import Junctions
-from compile_safe_log._dynamo.messages.flow import Flow, Uses
+from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import site_of
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import dotted_names_in
-from compile_safe_log._policy.evidence import UNKNOWN, Evidence, Scales, resolve
 
 # Each wrong guess traces the frame again, so guess less as they add up. Dynamo gives up at 100.
 _RESTARTS_BEFORE_CAUTION = 8
@@ -47,7 +48,9 @@ def may_speculate(
     """`is_common` marks operations, such as arithmetic on sizes, that models are full of."""
     memory = trace.memory
     needed = Evidence.LIKELY if is_common else Evidence.WEAK
-    if memory.is_quiet and not trace.has_logged:  # code that never logs is traced twice at most
+    if (
+        memory.restarted_before_any_log_call and not trace.has_logged
+    ):  # code that never logs is traced twice at most
         needed = Evidence.CERTAIN
     limit = _RESTARTS_BEFORE_CAUTION if is_common else _RESTARTS_BEFORE_GIVING_UP
     if evidence < needed or memory.restarts >= limit:
@@ -109,10 +112,10 @@ def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evi
     """That calling it logs."""
     if variable is None:
         return Evidence.NONE
-    variable, scales = settled(variable), trace.part(Scales)
+    variable, scales = unwrap(variable), trace.part(Scales)
     if is_method(variable):
         return Evidence.NONE if receiver_value(variable.receiver) is UNKNOWN else Evidence.CERTAIN
-    if is_a(variable, names.Partial):
+    if is_a(variable, names.FunctoolsPartialVariable):
         return for_callable(trace, tx, field(variable, "func"))
     if method := variables.bound_method(variable):
         return scales.of_callable(method[0], real_value(method[1]))
@@ -168,9 +171,9 @@ def _look_up(tx: Translator, name: str) -> Any:
 
 def _likeness(tx: Translator, variable: Variable | None, depth: int = 0) -> Any:
     """The real value. For a function that the frame has made, one with the same code."""
-    if variable is not None and is_a(variable, names.Cell):
+    if variable is not None and is_a(variable, names.CellVariable):
         variable = contents_of(tx.output.side_effects, variable)
-    if variable is None or not is_a(variable, names.NestedFunction) or depth > 1:
+    if variable is None or not is_a(variable, names.NestedUserFunctionVariable) or depth > 1:
         return UNKNOWN if variable is None else real_value(variable)
     function: Any = variable
     cells = function.closure.items if function.closure else ()

@@ -10,7 +10,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from compile_safe_log._dynamo.messages.flow import (
+from compile_safe_log._dynamo.guessing.flow import (
     ADDS_TO_CONTAINER,
     Flow,
     stack_effect,

@@ -13,15 +13,13 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
-from typing import Any, Final
+from typing import Any
 
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import bytecode, leaves
 from compile_safe_log._policy.bytecode import DottedName
 from compile_safe_log._policy.families import FAMILIES, LEVELS, QUERIES, SYNONYMS
 from compile_safe_log._policy.leaves import logger_under
-
-UNKNOWN: Final[Any] = object()
-"""Stands for a value that cannot be had without running the program."""
 
 _WORDS = frozenset({*LEVELS, *SYNONYMS, "log", "logger", "print", "write", "report", "record"})
 _LOGGER_WORDS = frozenset({"log", "logger", "logging", "getlogger", "getchild", "writer"})
