@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 # Control codes other than tab, Unicode's own line ends, the marks that reverse the text after
 # them, and lone surrogates, which no encoding can write.
@@ -56,18 +58,35 @@ def warn(message: str) -> None:
         sys.stderr.flush()
 
 
+class OutputError(OSError):
+    """Stdout takes no more, as on a full disk."""
+
+
 def print_lines(lines: Iterable[str]) -> bool:
-    """Write to stdout in whatever encoding it has. False once `head` has had enough."""
+    """Write to stdout in whatever encoding it has. False once `head` has had enough.
+
+    Raises `OutputError` if stdout cannot be written for any other reason.
+    """
     out = sys.stdout
     encoding = out.encoding or "utf-8"
-    try:
-        for line in lines:
-            if not line.isascii():
-                line = line.encode(encoding, "backslashreplace").decode(encoding)
-            out.write(line + "\n")
-        out.flush()
-    except BrokenPipeError:
-        # Python flushes stdout once more at exit, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
-        return False
+    for line in itertools.chain(lines, [None]):  # what reading the lines raises is not caught
+        try:
+            if line is None:
+                out.flush()
+            elif line.isascii():
+                out.write(line + "\n")
+            else:
+                out.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        except BrokenPipeError:
+            discard_output(out)
+            return False
+        except OSError as error:
+            raise OutputError(error.strerror or error) from None
     return True
+
+
+def discard_output(stream: TextIO | None) -> None:
+    """Point a stream that has failed at nothing, or Python's flush at exit would fail again."""
+    if stream is not None:
+        with open(os.devnull, "wb") as nothing:
+            os.dup2(nothing.fileno(), stream.fileno())

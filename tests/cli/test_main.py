@@ -1,10 +1,15 @@
 import importlib.metadata
+import logging
 import os
+import subprocess
+from unittest import mock
 
 import pytest
+from cli.command_line import COMMAND
 
-from compile_safe_log import GraphBreakReport
+from compile_safe_log import FlightRecorder, GraphBreakReport
 from compile_safe_log._cli import main
+from compile_safe_log.handlers import RankFileHandler
 
 
 def test_version(capsys):
@@ -50,3 +55,24 @@ def test_a_report_that_is_cut_short_or_too_large_is_not(folder, capsys, size, ca
     assert main(["report", str(folder)]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    ("word", "redirection", "cause"),
+    [
+        ("logs", ">/dev/full", "No space left"),
+        ("diagnose", ">/dev/full", "No space left"),
+        ("report", ">&-", "it is closed"),
+        ("logs", ">/dev/full 2>&1", None),
+    ],
+)
+def test_output_that_cannot_be_written(folder, word, redirection, cause):
+    with mock.patch.dict(os.environ):
+        for handler in (RankFileHandler(folder), FlightRecorder(folder)):
+            handler.handle(logging.makeLogRecord({"msg": "step", "levelno": logging.INFO}))
+            handler.close()
+    words = ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, word, folder]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert result.returncode == 2, result.stderr
+    assert [cause in line for line in result.stderr.splitlines()] == [True] * bool(cause)

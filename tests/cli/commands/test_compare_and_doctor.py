@@ -1,9 +1,14 @@
 """The two commands that show the package at work."""
 
+import os
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from cli.command_line import MODEL, command, rows, write
+
+from compile_safe_log._cli import folder_test
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train.py"
 
@@ -48,7 +53,7 @@ def test_compare_refuses_a_missing_module(tmp_path):
 
 def test_doctor_on_a_healthy_install(tmp_path):
     settings = {"COMPILE_SAFE_LOG_MODE": "drop", "LOGGER_METHODS_TO_EXCLUDE_FROM_DISABLE": "info"}
-    result = command(tmp_path, "doctor", **settings)
+    result = command(tmp_path, "doctor", "--log-dir=new/logs", **settings)
 
     assert result.returncode == 0, result.stdout
     lines = rows(result.stdout)
@@ -60,12 +65,32 @@ def test_doctor_on_a_healthy_install(tmp_path):
     assert any(line.startswith(f"torch {torch.__version__}") for line in lines)
     assert any("drop" in line and "COMPILE_SAFE_LOG_MODE" in line for line in lines)
     assert "defer ok one graph, no break, 2 of 2 records" in lines
+    assert any(line.startswith(f"folder ok {tmp_path}/new/logs can be made") for line in lines)
+    assert not (tmp_path / "new").exists()
 
 
 def test_doctor_reports_every_problem(tmp_path):
-    result = command(tmp_path, "doctor", COMPILE_SAFE_LOG_LEVEL="loud", TORCHDYNAMO_DISABLE="1")
+    settings = {"COMPILE_SAFE_LOG_LEVEL": "loud", "COMPILE_SAFE_LOG_DIR": f"{__file__}/logs"}
+    result = command(tmp_path, "doctor", TORCHDYNAMO_DISABLE="1", **settings)
 
     assert result.returncode == 1
     assert "COMPILE_SAFE_LOG_LEVEL='loud'" in result.stdout
     assert any(line.startswith("defer FAILED") for line in rows(result.stdout))
+    assert "folder FAILED" in " ".join(rows(result.stdout)) and "a file stands" in result.stdout
     assert "Traceback" not in result.stderr
+
+
+def test_a_folder_is_tried_and_left_as_it_was(tmp_path, monkeypatch):
+    write(tmp_path / ".launches/0/id", "a")
+    write(tmp_path / "rank0.run0.0123456789ab.log", "earlier")
+    before = sorted(tmp_path.rglob("*"))
+    monkeypatch.setenv("COMPILE_SAFE_LOG_FLIGHT_RECORDER", "on")
+
+    def passed():
+        return [is_ok for _, is_ok, _ in folder_test.try_folder(str(tmp_path))]
+
+    assert passed() == [True, True, True]
+    monkeypatch.setattr(Path, "rename", lambda *_: os.close(-1))  # as in some object stores
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    assert passed() == [True, False, False]
+    assert sorted(tmp_path.rglob("*")) == before

@@ -12,6 +12,7 @@ from typing import Any
 
 import compile_safe_log
 from compile_safe_log._breaks import count_graph_breaks, text
+from compile_safe_log._cli import folder_test
 from compile_safe_log._settings import ranks
 from compile_safe_log._terminal import print_lines
 
@@ -26,8 +27,11 @@ def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="show versions, patches and settings, and run a self-test",
-        description="Show versions, the state of each patch and the settings in force, and compile "
-        "a function that logs. Exits with status 1 if anything fails.",
+        description="Show versions, the state of each patch and the settings in force, try the log "
+        "folder, and compile a function that logs. Exits with status 1 if anything fails.",
+    )
+    parser.add_argument(
+        "--log-dir", metavar="DIR", help="the log folder to try (default: COMPILE_SAFE_LOG_DIR)"
     )
     parser.add_argument(
         "--device",
@@ -42,6 +46,7 @@ def _doctor(args: argparse.Namespace) -> int:
     sections: dict[str, list[Callable[[], _Rows]]] = {
         "Versions": [_versions],
         "Settings": [_mode_settings, lambda: iter(ranks.describe()), _torch_settings],
+        "Log folder": [lambda: _log_folder(args.log_dir)],
         "Seams": [_seams],
         "Self-test": [_self_test],
     }
@@ -106,6 +111,15 @@ def _torch_settings() -> _Rows:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_TORCH_VARIABLES):
             yield name, value, "environment, read by PyTorch"
+
+
+def _log_folder(given: str | None) -> _Rows:
+    directory = ranks.resolve_one("log_dir", given)
+    if directory is None:
+        yield "folder", "not run", "needs --log-dir or COMPILE_SAFE_LOG_DIR"
+        return
+    for name, is_ok, detail in folder_test.try_folder(directory):
+        yield name, "ok" if is_ok else _FAILED, detail
 
 
 def _seams() -> _Rows:
