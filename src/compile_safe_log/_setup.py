@@ -6,6 +6,7 @@ import functools
 import logging
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -141,16 +142,24 @@ def _inherit(settings: LoggingSettings, level: int) -> None:
     except (OSError, ValueError) as error:
         warn(f"process {os.getpid()} goes on without its parent's logging: {error}")
     else:
-        keep_basic_config_working(inherited_level=level)
+        leave_room_for_own_set_up(inherited_level=level)
 
 
-def keep_basic_config_working(inherited_level: int | None = None) -> None:
-    """A root handler makes `basicConfig` do nothing, and the program has not asked for ours."""
+def leave_room_for_own_set_up(inherited_level: int | None = None) -> None:
+    """Take our handler off the root logger, in a program that has not asked for it.
+
+    There it would make `basicConfig`, and code that asks `hasHandlers()`, do nothing. The router
+    still gives it the records that no other handler shows.
+    """
+    logging.root.removeHandler(_router.console)
     original = logging.basicConfig
 
     @functools.wraps(original)
     def basic_config(**keywords: Any) -> None:
-        logging.root.removeHandler(_router.console)  # it still gets the records that need it
+        if sys._getframe(1).f_globals is vars(logging) and is_set_up():
+            logging.root.addHandler(_router.console)  # `logging.info` wants a default handler
+            return
+        logging.root.removeHandler(_router.console)
         original(**keywords)
         if ranks.read_variable("level") is not None:
             logging.root.setLevel(ranks.resolve_one("level"))

@@ -87,6 +87,27 @@ def test_a_spawned_worker_writes_one_file_and_its_helpers_none(python, tmp_path)
     assert sorted(text.count(" hi\n") for text in texts) == [0, 1]
 
 
+@pytest.mark.parametrize("is_run", [False, True], ids=["activation", "run"])
+def test_the_programs_own_logging_set_up_still_happens(python, tmp_path, is_run):
+    source = """
+        import logging
+        log = logging.getLogger("train")
+        log.warning("before any handler")
+        if not log.hasHandlers() and not logging.root.handlers:
+            log.addHandler(logging.FileHandler("own.txt"))
+        log.warning("step")
+        logging.warning("from the module")
+        logging.root.handlers[0].setLevel("INFO")
+        """
+    words = ["-m", "compile_safe_log", "run"] if is_run else []
+    variables = {"COMPILE_SAFE_LOG_DIR": "logs", **({} if is_run else ON)}
+    result = execute([python, *words, write(tmp_path / "train.py", source)], tmp_path, **variables)
+    assert (result.returncode, (tmp_path / "own.txt").read_text()) == (0, "step\n")
+    [file] = tmp_path.glob("logs/*.log")
+    shown = [line for line in result.stderr.splitlines() if "WARNING" in line]
+    assert shown == file.read_text().splitlines()[1:] and len(shown) == 3
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("ACTIVATE", "maybe"), ("LEVEL", "loud"), ("DIR", "torch.py/logs"), ("MODE", "quiet")],

@@ -69,4 +69,4 @@ def _set_up(*, even_if_inherited: bool) -> None:
 
     if even_if_inherited or not _setup.is_set_up():
         _setup.setup_logging()
-        _setup.keep_basic_config_working()
+        _setup.leave_room_for_own_set_up()

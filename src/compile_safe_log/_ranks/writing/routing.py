@@ -147,7 +147,8 @@ class Router:
             self.console.note_loop()
             return False
         self.store(record, handlers)
-        has_others = len(handlers) != 1 or handlers[0] is not self.console
+        # With no handler at all, ours stands in for the last resort of `logging`.
+        has_others = handlers != [self.console] if handlers else not reaches_root
         if has_others and _others_show(handlers, record):
             record.__dict__["_shown"] = record.__dict__["_shown"] or True
         elif reaches_root:
