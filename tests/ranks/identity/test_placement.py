@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 
 import pytest
 from ranks.rank_jobs import folders_in, logged, python, script
@@ -11,6 +12,9 @@ from compile_safe_log._settings.ranks import INHERITED_LAUNCH
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=8"
 OPEN_MPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_SIZE=6"
+PMI2 = "SLURM_PROCID={0} SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 PMI_RANK={0} PMI_SIZE=2"
+MPI_NODE = "OMPI_COMM_WORLD_RANK={} OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_SIZE=2"
+VIRTUAL = "TORCHELASTIC_RUN_ID=none RANK=6 LOCAL_RANK=0 WORLD_SIZE=8"
 PALS = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_APID=a"
 ONE_NODE = "RANK=1 WORLD_SIZE=2 GROUP_WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none"
 UUID = "TORCHELASTIC_RUN_ID=0b6c1c9e-8d0a-4c56-9f0e-2f1f3a4b5c6"
@@ -53,6 +57,20 @@ def enter(variables):
         (f"{PALS} RANK=42 LOCAL_RANK=2 WORLD_SIZE=64", (42, 2, 64)),
         ("PMIX_RANK=3", (3, None, None)),
         ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1 LOCAL_RANK=2", (2, 2, None)),
+        # Lightning's children, where an outer launcher has started one process on each node.
+        (f"{PMI2.format(0)} NODE_RANK=0 LOCAL_RANK=2 WORLD_SIZE=8", (2, 2, 8)),
+        (f"{PMI2.format(1)} NODE_RANK=1 LOCAL_RANK=2 WORLD_SIZE=8", (None, 2, 8)),
+        (f"{MPI_NODE.format(0)} NODE_RANK=0 LOCAL_RANK=2 WORLD_SIZE=8", (2, 2, 8)),
+        (f"{MPI_NODE.format(1)} NODE_RANK=1 LOCAL_RANK=0 WORLD_SIZE=8", (None, 0, 8)),
+        ("RANK=0 NODE_RANK=0 LOCAL_RANK=2 WORLD_SIZE=8", (2, 2, 8)),
+        ("RANK=1 NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=8", (None, 1, 8)),
+        # These only look like them.
+        ("RANK=1 NODE_RANK=1 LOCAL_RANK=0 WORLD_SIZE=2", (1, 0, 2)),
+        ("RANK=1 NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=8 TORCHELASTIC_RUN_ID=a", (1, 1, 8)),
+        (f"{OPEN_MPI} NODE_RANK=0 LOCAL_RANK=0 WORLD_SIZE=6", (3, 0, 6)),
+        (f"{OPEN_MPI} LOCAL_RANK=0 WORLD_SIZE=1", (3, 0, 6)),
+        (f"{VIRTUAL} LOCAL_WORLD_SIZE=5 TORCHELASTIC_ERROR_FILE=/a/attempt_0/3/e.json", (6, 3, 8)),
+        (f"{VIRTUAL} LOCAL_WORLD_SIZE=4 TORCHELASTIC_ERROR_FILE=", (6, 2, 8)),
     ],
 )
 def test_the_numbers_come_from_one_launcher(variables, expected):
@@ -68,12 +86,50 @@ def test_the_numbers_come_from_one_launcher(variables, expected):
         ("NODE_RANK=1 WORLD_SIZE=8", (None, 2, 8)),
         ("SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2", (2, 2, None)),
         ("SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2", (None, 2, None)),
+        (PMI2.format(0), (2, 2, None)),
+        (PMI2.format(1), (None, 2, None)),
+        (MPI_NODE.format(0), (2, 2, None)),
+        (MPI_NODE.format(1), (None, 2, None)),
+        ("RANK=0 WORLD_SIZE=2", (2, 2, None)),
+        ("RANK=1 WORLD_SIZE=2", (None, 2, None)),
+        ("RANK=5 LOCAL_RANK=1 WORLD_SIZE=8", (5, 1, 8)),  # a rank's helpers
     ],
 )
 def test_a_child_of_mp_spawn_is_not_taken_for_its_node(variables, expected):
     enter(variables)
     placement.tracker.inherit(placement.tracker.heritage(2))
     assert placement.current() == expected
+
+
+def test_a_child_of_mp_spawn_may_set_its_own_rank_and_its_workers_keep_it():
+    enter("RANK=1 WORLD_SIZE=2")
+    placement.tracker.inherit(placement.tracker.heritage(2))
+    os.environ.update(RANK="6", WORLD_SIZE="8")
+    assert placement.current() == (6, None, 8)
+    placement.tracker.inherit(placement.tracker.heritage(None))
+    assert placement.current() == (6, None, 8)
+
+
+def test_the_ranks_that_an_mpi_task_starts_have_the_id_of_its_launch():
+    task = launch_of(f"{MPI_NODE.format(1)} PMIX_NAMESPACE=a")
+    assert launch_of("NODE_RANK=1 LOCAL_RANK=2 WORLD_SIZE=8") == task and task.kind == "shared"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the first environment in /proc")
+def test_real_children_in_the_second_pod_of_a_pytorch_job(tmp_path):
+    body = """
+        import torch.multiprocessing
+        def show(*_):
+            from compile_safe_log._ranks.identity import placement
+            os.write(1, b"%r\\n" % (placement.current()[:],))
+        torch.multiprocessing.start_processes(show, nprocs=2, start_method="fork")
+        show()
+        os.environ.update(NODE_RANK="1", LOCAL_RANK="0", WORLD_SIZE="8")  # as Lightning's `fit`
+        show()
+    """
+    out = python(tmp_path, script(tmp_path, body), RANK="1", WORLD_SIZE="2").stdout.splitlines()
+    assert sorted(out[:2]) == ["(None, 0, None)", "(None, 1, None)"]
+    assert out[2:] == ["(1, None, 2)", "(None, 0, 8)"]
 
 
 def test_a_rank_that_is_set_later_is_noticed():

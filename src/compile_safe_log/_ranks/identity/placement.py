@@ -10,8 +10,9 @@ from logging import LogRecord
 from multiprocessing import current_process
 from typing import Any, NamedTuple
 
-from compile_safe_log._ranks.identity import launchers
-from compile_safe_log._ranks.identity.launchers import ALONE, Placement
+from compile_safe_log._ranks.identity import launchers, processes
+from compile_safe_log._ranks.identity.launchers import ALONE, UNSAID, Placement
+from compile_safe_log._ranks.interruptions import pass_on_interruption
 
 Stamp = tuple[int | None, int | None, int | None]
 
@@ -38,7 +39,8 @@ def process_group() -> tuple[int, int] | None:
             numbers = group.rank(), group.size()
             _last_group = weakref.ref(group), numbers  # a strong reference would keep its sockets
         return numbers
-    except (AttributeError, RuntimeError, TypeError):  # half imported, or built without distributed
+    except (AttributeError, RuntimeError, TypeError) as error:  # half imported, or built without it
+        pass_on_interruption(error)
         return None
 
 
@@ -48,6 +50,7 @@ class Heritage(NamedTuple):
     placement: Placement
     group: tuple[int, int] | None
     spawn_index: int | None
+    given: Placement
     worker_of: int | None  # the pid of the rank, if that is another process
 
 
@@ -58,15 +61,16 @@ class _Tracker:
         self._clues: object = None
         self._group: tuple[int, int] | None = None
         self._index: int | None = None  # from `mp.spawn`; its child's workers keep it
+        self._given = launchers.torch_variables(processes.first_environment())
         self._pid = os.getpid()
 
     def heritage(self, spawn_index: int | None) -> Heritage:
         if spawn_index is not None:
-            return Heritage(ALONE, None, spawn_index, None)
-        return Heritage(current(), self._group, self._index, self._pid)
+            return Heritage(ALONE, None, spawn_index, launchers.torch_variables(), None)
+        return Heritage(current(), self._group, self._index, self._given, self._pid)
 
     def inherit(self, heritage: Heritage) -> None:
-        self.placement, self._group, self._index, worker_of = heritage
+        self.placement, self._group, self._index, self._given, worker_of = heritage
         self._stamp, self._clues, self._pid = self.placement[:], None, worker_of or os.getpid()
 
     def is_worker(self) -> bool:
@@ -97,7 +101,7 @@ class _Tracker:
         if (index := launchers.spawn_index()) not in (None, self._index):
             self._index, self._pid = index, os.getpid()
         index = self._index
-        launched = launchers.from_environment(index)
+        launched = launchers.from_environment(index, self._given)
         if group is not None:
             grouped = Placement(group[0], None, group[1])
             if launched and launched.agrees_with(grouped):
@@ -112,7 +116,7 @@ class _Tracker:
             return Placement(index, index, None)  # right on one node; the group will settle it
         if self.is_worker():
             return self.placement  # a worker belongs to its parent's rank
-        return Placement(None, None, None) if launchers.multiprocessing_parent() else ALONE
+        return UNSAID if launchers.multiprocessing_parent() else ALONE
 
 
 tracker = _Tracker()

@@ -45,6 +45,11 @@ def _status(pid: int) -> list[str]:
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
+def first_environment() -> dict[str, str]:
+    """Return the variables that this process was started with. Empty where there is no /proc."""
+    return dict(entry.partition("=")[::2] for entry in _read("/proc/self/environ").split("\0"))
+
+
 def identify(pid: int | None = None) -> ProcessId:
     pid = os.getpid() if pid is None else pid
     try:
