@@ -49,6 +49,8 @@ def clean_slate():
     for name in environment:
         if name.startswith(_LAUNCHERS):
             del os.environ[name]
+    # Or each of these short jobs spends most of its time compiling the package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     placement.tracker.__init__()

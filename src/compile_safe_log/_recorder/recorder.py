@@ -241,8 +241,7 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
         else:
             if self._placement is None:
                 self._ring.remap()
-            if self._ring.file.name.rank != now.rank:
-                self._ring.file.rename(now.rank)
+            self._ring.file.rename(now.rank)
             self._ring.write_status(self._status())
         self._placement = now
         self._folder.warn_if_split(now)
@@ -377,6 +376,11 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
 
     def on_exit(self) -> None:
         self._end("exited")
+        # Workers come anew in every epoch. One that has ended well leaves nothing to diagnose, and
+        # under `setup_logging` its records are in its log.
+        if self._ring and self._stays_open and self._state == "exited" and self._folder.is_helper():
+            self._broken = True
+            self._ring.file.delete()
 
 
 def _after_beat(reference: weakref.ref[FlightRecorder]) -> None:

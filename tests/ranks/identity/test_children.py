@@ -85,4 +85,4 @@ def test_a_worker_finds_a_package_that_is_not_installed(tmp_path, method):
     subprocess.run(words, cwd=tmp_path, env={"RANK": "3"}, check=True, timeout=TIMEOUT)
     assert logged(tmp_path / "logs") == {3: ["during"]}
     assert (tmp_path / "own.txt").read_text() == "INFO:job:during\n"
-    assert len(list(tmp_path.glob("logs/rank3.*"))) == 4  # a silent worker makes no file
+    assert len(list(tmp_path.glob("logs/rank3.*.log"))) == 2  # a silent worker makes no file

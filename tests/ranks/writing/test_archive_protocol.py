@@ -120,7 +120,8 @@ class Launches(RuleBasedStateMachine):
             (archive, "processes", SimpleNamespace(is_running=self.is_running)),
             (folder, "os", stepped),
             (folder, "warn", self.warnings.append),
-            (folder, "launch", SimpleNamespace(find=lambda directory, run_id: me().launch)),
+            (folder.launch, "find", lambda directory, run_id: me().launch),
+            (folder.launch, "first_of_rank", tuple),
             (
                 folder,
                 "placement",

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from compile_safe_log._ranks.identity import launchers, placement, processes
@@ -60,10 +61,11 @@ class _Legacy(NamedTuple):
     context: str
     pid: int
     folders: list[str]
+    first: Sequence[int | None] = ()  # the pid and placement of the first process of this rank
 
 
 def find(directory: str, run_id: str | None = None) -> Launch:
-    """This process's launch. Child processes, and later calls, inherit the answer."""
+    """Return this process's launch. Child processes, and later calls, inherit the answer."""
     context = processes.digest(repr([os.environ.get(name) for name in _CONTEXT]))
     folder = processes.digest(os.path.realpath(directory))
     legacy = _inherited(folder)
@@ -74,9 +76,23 @@ def find(directory: str, run_id: str | None = None) -> Launch:
         if legacy and legacy.context != context and legacy.launch.id != launch.id:
             launch = launch._replace(parent_id=legacy.launch.id)
     others = [each for each in (legacy.folders if legacy else ()) if each != folder]
-    legacy = _Legacy(launch, context, os.getpid(), [*others[-_MOST_FOLDERS:], folder])
+    first: Sequence[int | None] = [os.getpid(), *placement.current()]
+    if legacy and legacy.launch == launch and folder in legacy.folders and is_helper(legacy.first):
+        first = legacy.first
+    legacy = _Legacy(launch, context, os.getpid(), [*others[-_MOST_FOLDERS:], folder], first)
     os.environ[settings.INHERITED_LAUNCH] = json.dumps(legacy)
     return launch
+
+
+def first_of_rank() -> Sequence[int | None]:
+    """Return the pid and placement of this rank's first process in the folder last found."""
+    return _Legacy(*json.loads(os.environ[settings.INHERITED_LAUNCH])).first
+
+
+def is_helper(first: Sequence[int | None]) -> bool:
+    """Whether this process is a worker or a child that stands where the process `first` does."""
+    is_same_rank = placement.tracker.is_worker() or tuple(first[1:]) == placement.tracker.placement
+    return bool(first) and first[0] != os.getpid() and is_same_rank
 
 
 def _inherited(folder: str) -> _Legacy | None:
@@ -95,7 +111,10 @@ def _inherited(folder: str) -> _Legacy | None:
 
 
 def _work_out(run_id: str | None, inherited: Launch | None) -> Launch:
-    world_size = placement.current().world_size or 1
+    # The ranks that a task starts for its node belong to the launch of the tasks.
+    tasks = [] if number("RANK") is not None else launchers.mpi_tasks()
+    sizes = (each.world_size or 1 for each in (*tasks, placement.current()))
+    world_size = next((size for size in sizes if size > 1), 1)
     run_id = run_id or settings.resolve_one("run_id")
     shared_id = (
         (run_id and f"named:{run_id}")

@@ -112,6 +112,11 @@ def enrol(directory: str, run: int, process: ProcessId) -> str:
         return path
 
 
+def helpers_notes(directory: str, run: int, rank: int | None) -> str:
+    """Return the folder in which the helpers of a rank note their files."""
+    return join(_slot(directory, run), f"helpers-{rank}")
+
+
 def _is_over(directory: str, run: int, observer: ProcessId) -> bool:
     for name in os.listdir(_slot(directory, run)):
         if name.startswith(_MEMBER):

@@ -7,18 +7,18 @@ import logging
 import os
 import socket
 import sys
-import threading
-from collections import deque
 from collections.abc import Callable
 from io import FileIO
-from time import monotonic
+from time import monotonic, sleep
 
 from compile_safe_log._ranks import formats
 from compile_safe_log._ranks.identity import lifetime, placement
 from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.identity.placement import stamp
+from compile_safe_log._ranks.interruptions import pass_on_interruption
+from compile_safe_log._ranks.threads import start_unlisted
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
-from compile_safe_log._ranks.writing.formatter import RankFormatter
+from compile_safe_log._ranks.writing.formatter import RankFormatter, make_record
 from compile_safe_log._ranks.writing.quick_handler import QuickHandler
 from compile_safe_log._settings import ranks as settings
 from compile_safe_log._settings.ranks import RankList, RanksLike
@@ -75,7 +75,6 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
 
     def _start_afresh(self) -> None:
         self._file: OwnFile | None = None
-        self._full_parts: deque[OwnFile] = deque()
         self._placement: Placement | None = None
         self._size = self._lost = 0
         self._needs_header = True
@@ -113,9 +112,10 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
             if (now := monotonic()) >= self._next_check:
                 self._next_check = now + _CHECK_SECONDS
                 self._check_file(now)
+            stream = self._stream or self._open()
             if self._size and self._size + len(data) > self._max_bytes:
                 self._rotate()
-            stream = self._stream or self._open()
+                stream = self._stream or self._open()
             if self._needs_header or self._lost:
                 self._write_preamble(stream)
             written = stream.write(data)
@@ -180,9 +180,7 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
             self._on_new_header()
         if self._lost:
             message = f"{self._lost} record(s) before this one could not be written"
-            notice = logging.LogRecord(
-                "compile_safe_log", logging.ERROR, __file__, 0, message, None, None
-            )
+            notice = make_record("compile_safe_log", logging.ERROR, message, __file__)
             with contextlib.suppress(KeyError, ValueError):  # a pattern wants a field of its own
                 self._write(stream, self._encode(notice))
             self._lost = 0
@@ -198,6 +196,7 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
         return f"{printable(header)}\n".encode()
 
     def _note_loss(self, error: OSError, count: int = 1) -> None:
+        pass_on_interruption(error)
         self._lost += count
         if not self._warned:
             self._warned = True
@@ -215,14 +214,18 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
         self._folder.warn_if_split(now)
         if self._file is None:
             return
-        if not self._listed and not self._size and not self._full_parts:
+        file, is_moved = self._file, now.rank != self._file.name.rank
+        is_unused = not self._listed and not self._size and not file.name.part
+        if is_moved or is_unused:
             self._release()
-            self._file.delete()
-            self._file = None
-        elif now.rank != self._file.name.rank:
-            self._release()
-            for file in (*self._full_parts, self._file):
-                file.rename(now.rank)
+        if is_unused:
+            file.delete()
+        if is_unused or (is_moved and file.is_inherited):  # its records are the old rank's
+            self._file, self._size = None, 0
+            return
+        for part in range(file.name.part):
+            file.part(part).rename(now.rank)
+        file.rename(now.rank)
 
     def _own_file(self) -> OwnFile:
         if self._file is None:
@@ -233,8 +236,9 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
     def _open(self) -> FileIO:
         stream = FileIO(self._own_file().open(), "a+")
         self._size = stream.tell()
-        if not self._size:
-            self._needs_header, self._torn = True, False
+        self._needs_header |= not self._size
+        stream.seek(max(0, self._size - 1))
+        self._torn = stream.read(1) not in (b"", b"\n")  # as a full disk leaves it
         self._stream = stream
         return stream
 
@@ -249,14 +253,13 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
         if self._deleted_at is None:
             self._deleted_at = now
             warn(f"{self._own_file().path!r} was deleted while in use. It will be written again.")
-            timer = threading.Timer(_GRACE_SECONDS, self._restore_when_quiet)
-            timer.daemon = True
             with contextlib.suppress(RuntimeError):  # Python is exiting, and `close` will do it
-                timer.start()
+                start_unlisted(self._restore_when_quiet)
         if now >= self._deleted_at + _GRACE_SECONDS or self._folder.is_made_anew():
             self._restore()
 
     def _restore_when_quiet(self) -> None:
+        sleep(_GRACE_SECONDS)
         if self._deleted_at is not None:
             self._share()
 
@@ -281,11 +284,10 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
         if self._deleted_at is not None:
             return
         self._release()
-        self._full_parts.append(self._file)
-        self._file = self._file.part(self._file.name.part + 1)
+        if self._backup_count is not None and self._file.name.part >= self._backup_count:
+            self._file.part(self._file.name.part - self._backup_count).delete()
+        self._file.advance()
         self._size = 0
-        while self._backup_count is not None and len(self._full_parts) > self._backup_count:
-            self._full_parts.popleft().delete()
 
     def _release(self) -> None:
         try:
@@ -313,8 +315,7 @@ class RankFileHandler(QuickHandler, lifetime.Listener):
 
     def on_failure(self, failure: lifetime.Failure) -> None:
         """Python prints the traceback on the console, where it does not say which rank failed."""
-        message = failure.message
-        record = logging.LogRecord("python", logging.CRITICAL, "<exit>", 0, message, None, None)
+        record = make_record("python", logging.CRITICAL, failure.message, "<exit>")
         record.exc_text = failure.traceback
         self.handle(record)
 

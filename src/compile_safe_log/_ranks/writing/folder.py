@@ -9,7 +9,7 @@ from os.path import join
 from compile_safe_log._ranks.file_names import FileName, Suffix, archive_name, new_token
 from compile_safe_log._ranks.identity import launch, launchers, lifetime, placement, processes
 from compile_safe_log._ranks.identity.launchers import Placement
-from compile_safe_log._ranks.writing import archive
+from compile_safe_log._ranks.writing import archive, succession
 from compile_safe_log._settings.recorder import check_world_size
 from compile_safe_log._settings.values import SettingError
 from compile_safe_log._terminal import warn
@@ -61,6 +61,7 @@ class Folder:
         check_world_size(*placement.current()[::2])
         self.directory = directory
         self._launch = launch.find(directory, run_id)
+        self._first = launch.first_of_rank()
         self._inodes: dict[str, os.stat_result] = {}
         try:
             self._join()
@@ -101,6 +102,10 @@ class Folder:
             except OSError as error:
                 warn(f"some earlier logs stay in {directory!r}, as they cannot be moved: {error}")
 
+    def is_helper(self) -> bool:
+        """Whether this process only helps a rank that writes here, as a DataLoader's workers do."""
+        return launch.is_helper(self._first)
+
     def is_made_anew(self) -> bool:
         """Whether the folder or its parent was deleted, and someone has made it again.
 
@@ -140,14 +145,37 @@ class OwnFile:
     def __init__(self, folder: Folder, name: FileName) -> None:
         self._folder = folder
         self.name = name
-        self._last_seen = ""
+        self._last_seen = self._note = ""
+        self.is_inherited = False
 
     @classmethod
     def new(cls, folder: Folder, rank: int | None, suffix: Suffix) -> OwnFile:
-        return cls(folder, FileName(rank, folder.run, new_token(), 0, suffix))
+        """Name a new file. A helper may continue an ended helper's log, or replace its ring."""
+        file = cls(folder, FileName(rank, folder.run, new_token(), 0, suffix))
+        if folder.is_helper() and (name := succession.take_over(file._notes(), suffix)):
+            file.name, file.is_inherited = name, True
+            file._renew_note()
+            if suffix == "ring":
+                file.delete()
+        return file
 
     def part(self, part: int) -> OwnFile:
         return OwnFile(self._folder, self.name._replace(part=part))
+
+    def advance(self) -> None:
+        """Stand for the next part from now on."""
+        self.name, self._last_seen = self.name._replace(part=self.name.part + 1), ""
+
+    def _notes(self) -> str:
+        return archive.helpers_notes(self._folder.directory, self.name.run, self.name.rank)
+
+    def _renew_note(self, *, is_deleted: bool = False) -> None:
+        old, self._note = self._note, ""
+        with contextlib.suppress(OSError):  # the file is then merely not handed on
+            if self._folder.is_helper() and not is_deleted:
+                self._note = succession.leave_note(self._notes(), self.name)
+            if old and old != self._note:
+                os.unlink(old)
 
     def _homes(self) -> tuple[str, str]:
         """In the order in which a file moves, so that looking in turn cannot miss it."""
@@ -169,6 +197,7 @@ class OwnFile:
     def create(self) -> int:
         self._folder.rejoin()
         self.name = self.name._replace(run=self._folder.run)
+        self._renew_note()
         path = join(self._folder.directory, str(self.name))
         return os.open(path, _FLAGS | os.O_CREAT | os.O_EXCL, 0o666)
 
@@ -191,13 +220,16 @@ class OwnFile:
     def rename(self, rank: int | None) -> None:
         """Put the rank in the name, now that it is known. The old name stays if that fails."""
         name = self.name._replace(rank=rank)
-        for home in self._homes():
+        for home in self._homes() if name != self.name else ():
             with contextlib.suppress(OSError):
                 os.rename(join(home, str(self.name)), join(home, str(name)))
                 self.name = name
-                return
+                break
+        if self._note:  # a helper may have turned out to be a rank
+            self._renew_note()
 
     def delete(self) -> None:
+        self._renew_note(is_deleted=True)
         for home in self._homes():
             with contextlib.suppress(OSError):
                 os.unlink(join(home, str(self.name)))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import socket
+import threading
+import time
 from typing import Any, Literal
 
 from compile_safe_log._ranks import formats
@@ -12,10 +15,19 @@ from compile_safe_log._ranks.identity.placement import stamp
 from compile_safe_log._settings.ranks import parse_format
 from compile_safe_log._terminal import UNSAFE
 
-_NOT_EXTRA = {
-    *vars(logging.LogRecord("", 0, "", 0, "", None, None)),
-    *("message", "asctime", "rank", "local_rank", "world_size"),
-}
+_BLANK = vars(logging.LogRecord("", 0, "", 0, "", None, None))
+_NOT_EXTRA = {*_BLANK, "message", "asctime", "rank", "local_rank", "world_size"}
+
+
+def make_record(name: str, level: int, text: str, path: str, line: int = 0) -> logging.LogRecord:
+    """Return a record with the fields that our formats use. Any thread may call this."""
+    record = logging.LogRecord.__new__(logging.LogRecord)
+    record.__dict__ = _BLANK.copy()
+    record.name, record.levelno, record.levelname = name, level, formats.level_label(level)
+    record.pathname, record.filename, record.lineno = path, path.rpartition(os.sep)[2], line
+    record.msg, record.created = text, time.time()
+    record.process, record.thread = os.getpid(), threading.get_ident()
+    return record
 
 
 class RankFormatter(logging.Formatter):

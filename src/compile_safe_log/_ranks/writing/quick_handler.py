@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import sys
+
+from compile_safe_log._ranks.interruptions import pass_on_interruption
 
 
 class QuickHandler(logging.Handler):
@@ -14,3 +17,8 @@ class QuickHandler(logging.Handler):
         with self.lock:  # type: ignore[union-attr]
             self.emit(record)
         return True
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if error := sys.exc_info()[1]:
+            pass_on_interruption(error)
+        super().handleError(record)

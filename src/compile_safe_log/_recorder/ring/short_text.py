@@ -7,6 +7,7 @@ import reprlib
 import sys
 from typing import Any
 
+from compile_safe_log._ranks.interruptions import pass_on_interruption
 from compile_safe_log._recorder.ring.layout import TEXT_LIMIT
 
 
@@ -45,7 +46,8 @@ def describe_fields(fields: dict[str, object]) -> str:
 def describe_record(record: logging.LogRecord) -> str:
     try:
         message = record.getMessage()
-    except Exception:  # the other handlers report it
+    except Exception as failure:  # the other handlers report it
+        pass_on_interruption(failure)
         message = f"{_show(record.msg)} % {_show(record.args)}"
     if record.exc_info and (error := record.exc_info[1]) is not None:
         message += f"\n{_show(error)}"
