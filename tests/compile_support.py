@@ -21,6 +21,15 @@ from compile_safe_log._dynamo.seams.activation import seam_states
 
 log = logging.getLogger("job")
 
+
+def skip_bookkeeping():
+    """A third of the time would go to PyTorch's timing of its guards and to its metrics."""
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    torch._dynamo.utils.get_metrics_context()._on_exit = lambda *_: None
+
+
+skip_bookkeeping()
+
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 

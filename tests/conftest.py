@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -25,6 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # else each collection walks all that the test modules have imported
     if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++"))):
         for item in items:
             if "inductor" in item.name:

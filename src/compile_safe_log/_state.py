@@ -25,13 +25,12 @@ helper_names: dict[tuple[str, int], str] = {}
 programs: dict[str, Any] = {}
 # Globals that are not a module's, as under `exec`, by a token that no other process has.
 namespaces: dict[str, dict[str, Any]] = {}
-# The plans that run in a backward pass, with their fixed values and any notes for a GPU.
-backward_calls: dict[int, tuple[str, list[object], str]] = {}
+
 _causes_reported: set[Hashable] = set()
 
 _TABLES: list[Any] = [
     *(arguments, rules_compiled_with, seams, problems, raising_sites, helper_names),
-    *(programs, namespaces, backward_calls, _causes_reported),
+    *(programs, namespaces, _causes_reported),
 ]
 _caches: list[Any] = []
 

@@ -8,6 +8,7 @@ It uses only the public names, so it runs against any release of the package.
 import argparse
 import collections
 import contextlib
+import functools
 import gc
 import itertools
 import logging
@@ -19,14 +20,16 @@ import warnings
 from unittest import mock
 
 import torch
-from differential.programs import KINDS, PRELUDE, WITHOUT_BREAKS, source, statements
+from differential.programs import KINDS, PRELUDE, STEPS, WITHOUT_BREAKS, source, statements
 
 import compile_safe_log
 
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _numbers = itertools.count()
-Seen = collections.namedtuple("Seen", "results events graphs breaks")
+Seen = collections.namedtuple("Seen", "results events graphs breaks is_at_limit")
+# The package backs off when a guard has failed twice.
+_EXTRA_COMPILATIONS = 2
 
 
 class Witness(logging.Handler):
@@ -48,7 +51,7 @@ class Witness(logging.Handler):
         self.events.append(("print", text))
 
 
-def observe(lines, *, is_compiled):
+def observe(lines, *, is_compiled, steps=3):
     module = types.ModuleType(f"generated{next(_numbers)}")
     sys.modules[module.__name__] = module
     exec(compile(PRELUDE + source(lines), "generated.py", "exec"), vars(module))
@@ -68,7 +71,8 @@ def observe(lines, *, is_compiled):
     with warnings.catch_warnings(), contextlib.redirect_stdout(witness):
         warnings.simplefilter("always")
         warnings.showwarning = witness.show_warning
-        for n in range(3):
+        for n in range(steps):
+            module.advance(n)
             if n == 1:  # after compiling, a filter is added and two objects become one
                 module.log.addFilter(module.stamp)
             other = module.box if n == 2 else module.Box()
@@ -82,7 +86,9 @@ def observe(lines, *, is_compiled):
     module.log.setLevel(logging.NOTSET)
     logging.root.handlers = handlers
     del sys.modules[module.__name__]
-    return Seen(results, witness.events, graphs, list(torch._dynamo.utils.counters["graph_break"]))
+    counters = torch._dynamo.utils.counters
+    is_at_limit = any("limit" in reason.partition("\n")[0] for reason in counters["unimplemented"])
+    return Seen(results, witness.events, graphs, list(counters["graph_break"]), is_at_limit)
 
 
 def difference(got, expected, *, is_dropping=False):
@@ -100,32 +106,41 @@ def difference(got, expected, *, is_dropping=False):
     return None
 
 
-def without_package(lines):
+def without_package(lines, steps):
     compile_safe_log.uninstall()
     try:
-        return observe(lines, is_compiled=True)
+        return observe(lines, is_compiled=True, steps=steps)
     finally:
         compile_safe_log.install()
 
 
 def fault(kind, lines, tally=None):
     """How the package does worse than it should on a program, or None."""
-    expected = observe(lines, is_compiled=False)
-    for mode in ("defer", "drop"):
+    steps = STEPS.get(kind, 3)
+    expected = observe(lines, is_compiled=False, steps=steps)
+    alone = functools.cache(lambda: without_package(lines, steps))
+    # A handler that is not called writes nothing.
+    for mode in ("defer",) if kind == "handlers" else ("defer", "drop"):
         compile_safe_log.install(f"{mode},print=defer")
-        got = observe(lines, is_compiled=True)
+        got = observe(lines, is_compiled=True, steps=steps)
         if torch.__version__ < "2.9" and "Unknown format code" in str(got.results):
             # Dynamo fails on a helper's message, which is its to format. The fallback must hold.
             with mock.patch.dict(os.environ, COMPILE_SAFE_LOG_STRICT="0"):
-                got = observe(lines, is_compiled=True)
+                got = observe(lines, is_compiled=True, steps=steps)
         if problem := difference(got, expected, is_dropping=mode == "drop"):
-            if not difference(without_package(lines), expected):
+            if not difference(alone(), expected):
                 return f"{mode}: {problem}"
             if tally is not None:
                 tally["PyTorch alone departs from eager code too"] += 1
             return None
         if kind == "quiet":
-            return None if got.graphs == without_package(lines).graphs else "the graphs differ"
+            return None if got.graphs == alone().graphs else "the graphs differ"
+        if got.is_at_limit and not alone().is_at_limit:
+            return f"{mode}: it reaches the recompile limit, and PyTorch alone does not"
+        if len(got.graphs) > 3 and len(got.graphs) > len(
+            alone().graphs
+        ) + _EXTRA_COMPILATIONS * len(lines):
+            return f"{mode}: {len(got.graphs)} compilations, against {len(alone().graphs)}"
         # Older releases look at the contents of closures. The last step's objects are the same.
         if kind in WITHOUT_BREAKS and torch.__version__ >= "2.13":
             if got.breaks or not 1 <= len(got.graphs) <= 1 + ("box.c" in source(lines)) * 2:

@@ -8,7 +8,7 @@ import re
 import textwrap
 
 PRELUDE = """\
-import collections, dataclasses, functools, json, logging, math, warnings
+import collections, contextvars, dataclasses, functools, json, logging, math, threading, warnings
 import numpy as np
 import torch
 import compile_safe_log
@@ -77,6 +77,35 @@ wide, tagged = torch.ones(1).expand(10**6, 10**6), torch.ones(2).as_subclass(Tag
 half = np.float64(0.5)
 box.stats, tally = {"calls": 0}, collections.defaultdict(int)
 
+history, ids, losses, request = [0.5], ["r"], [torch.ones(())], contextvars.ContextVar("request")
+ledger, queue, window, marks = {"first": 0}, [0], collections.deque([0], maxlen=3), {0}
+
+def advance(n):
+    "What changes between the steps of a long run."
+    global rows, boxes, marked, unbacked
+    history.append(n / 2), ids.append(f"r{n}"), losses.append(torch.ones(()) * n), request.set(n)
+    rows, boxes = torch.ones(n + 2, 2), torch.ones(n % 4, 2)
+    marked, unbacked = torch.ones(2, 4 + 3 * n), torch.ones(n + 2, 2)
+    torch._dynamo.mark_dynamic(marked, 1, min=2, max=64)
+    torch._dynamo.decorators.mark_unbacked(unbacked, 0)
+
+class Scribe(logging.Handler):
+    "It writes to containers that the step writes too, itself and from another thread."
+    def emit(self, record):
+        ledger["records"] = ledger.get("records", 0) + 1
+        queue.append("record"), window.append("record"), marks.add("record")
+        thread = threading.Thread(target=ledger.__setitem__, args=(f"thread {len(queue)}", 1))
+        thread.start(), thread.join()
+
+noted = logging.Logger("job.own")
+noted.parent = log
+noted.addHandler(Scribe())
+
+@compile_safe_log.deferred
+def flush(items):
+    log.info("flushed %s", len(items))
+    items.clear()
+
 def stamp(record):
     record.state = PHASE, context["layer"], box.count, len(kept), box.calls, dict(box.stats)
     return True
@@ -133,6 +162,7 @@ def fail():
 
 def state():
     counts = box.calls, box.warned, box.stats, tally, vars(state)
+    counts += ledger, queue, window, sorted(map(str, marks))
     return repr((box, kept, context, sorted(said), own.count, PHASE, WARNED, counts))
 """
 
@@ -254,6 +284,34 @@ TEMPLATES = {
         ),
         *("m = $text; log.error(m); raise KeyError(m)", "v = $number; say(f'{v}'); y = y + v"),
     ],
+    "reading": [
+        *("history[-1]", "len(ids)", "ids[-2:]", "sum(history) / len(history)", "tag[:4]"),
+        *("request.get()", "tag.upper()", "boxes", "boxes.shape", "losses[-1].item()", "n // 2"),
+        *("[name for name in ids]", "rows[:3]", "rows.shape[0] // (n + 1)", "12 // (n - 11)"),
+        *("marked[0, :10]", "marked.max()", "unbacked[0]", "unbacked.max()", "NAMES[n % 3]"),
+        *("', '.join(ids)", "max(history)", "list(range(n))", "{**context, tag: n}"),
+    ],
+    "rare_test": ["x.isnan().any()", "x[2] > 30", "not x.isfinite().all()", "x[2] == 8"],
+    "changing": [
+        *["if $rare_test:\n    log.error('%s', $reading)"] * 4,
+        *(
+            "if $rare_test:\n    log.error('{} {}'.format($reading, $reading))",
+            "log.debug('%s', $steady)",
+        ),
+        *("log.info('%s', $steady)", "log.info('%s', boxes)", "logging.getLogger(tag).debug('x')"),
+        "if $rare_test:\n    for row in range(rows.shape[0]):\n        log.error('%s', rows[row])",
+        "if $rare_test:\n    for name in ids:\n        log.error('%s', name)",
+        "for row in range(rows.shape[0]):\n    log.info('row %d', row)",
+        "for k in range(2):\n    log.info('%s', losses[-1])",
+        *("y = y + rows.sum()", "y = y + marked.sum()", "y = y + unbacked.sum()"),
+    ],
+    "steady": ["history[-1]", "len(ids)", "request.get()", "tag[:4]", "sum(history)", "ids[-1]"],
+    "shared": [
+        *("noted.info('here')", "noted.info('%s', $tensor)", "noted.info('%s', ledger)"),
+        *("ledger['step'] = n", "ledger[tag] = 1", "ledger.pop('first', None)", "marks.add(n)"),
+        *("queue.append(n)", "queue.append([n])", "window.append(tag)", "marks.discard(0)"),
+        *("flush(queue)", "ledger['first'] = ledger.pop('first', 0)", "box.count += 1"),
+    ],
     "quiet": [
         *("keep($number)", "record(f'{tag}.out', y)", "record(tag, n + 1)", "set_up()"),
         *("box.calls += 1", "if $test:\n    y = y + 1", "if $step_test:\n    keep(n)"),
@@ -281,8 +339,12 @@ KINDS = {
     "arguments": ["$argument", "$argument", "$update"],
     "mixed": ["$call", "$update", "$obstacle", "$obstacle", "$state", "$helper", "$branch"],
     "quiet": ["$quiet", "$quiet", "$update"],
+    "changing": ["$changing"],
+    "handlers": ["$shared", "$shared", "$shared", "noted.info('here')"],
 }
 WITHOUT_BREAKS = ("smooth", "guards")
+# How many steps a program runs for, if not three. These are enough to reach Dynamo's limit.
+STEPS = {"changing": 10}
 
 
 def statements(kind, seed):

@@ -43,6 +43,8 @@ def test_an_unknown_opcode_gives_no_answer(monkeypatch):
     assert bytecode.only_returns(code, None) is True
     assert bytecode.only_returns((lambda x: x).__code__, None) is False
     *start, load, end = dis.get_instructions((lambda x: x).__code__)
-    listing = [*start, load._replace(opname="LOAD_COMMON_CONSTANT"), end]
+    listing = [*start, load._replace(opname="LOAD_SOMETHING_NEW"), end]
     monkeypatch.setattr(dis, "get_instructions", lambda _: listing)
     assert bytecode.only_returns(code, None) is None
+    listing[-2] = load._replace(opname="LOAD_COMMON_CONSTANT", argval=None)  # as from Python 3.15
+    assert bytecode.only_returns(code, None) is True

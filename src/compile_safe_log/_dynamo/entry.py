@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 
+from compile_safe_log._dynamo import tokens
 from compile_safe_log._dynamo.devices import replay as on_device
 from compile_safe_log._dynamo.internals import names
-from compile_safe_log._plan import runner
+from compile_safe_log._plan import format_1, runner
 
 replay = torch.compiler.disable(runner.run)  # type: ignore[no-untyped-call]
-_finish = torch.compiler.disable(runner.finish)  # type: ignore[no-untyped-call]
+prepare = torch.compiler.disable(runner.prepare)  # type: ignore[no-untyped-call]
+make_token = torch.compiler.disable(tokens.make)  # type: ignore[no-untyped-call]
+_finish = torch.compiler.disable(format_1.finish)  # type: ignore[no-untyped-call]
 
 
 def raise_first(later: list[Any]) -> None:
+    """End a plan of format 1, after the frame's writes."""
     if later:  # seldom, and switching Dynamo off would cost a small model 1% of its step
         _finish(later)
 
@@ -27,4 +31,5 @@ names.skip_code(raise_first.__code__)
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def replay_on_device(*arguments: Any) -> None:
+    """Run the plan of a graph that is on a GPU."""
     on_device.run(*arguments)

@@ -1,32 +1,35 @@
 """Show each deferred call the program's state as it was at that call.
 
-A plan runs before Dynamo writes the frame's changes back, so it finds the state as it was on entry.
-It makes the frame's changes itself as it goes, and takes them back at its end, because Dynamo's
-code counts on finding the old values. What the plan or a handler changed in the same places is put
-in again after Dynamo's writes.
+A plan runs after Dynamo has written the frame's changes back. A change that came after a log call
+is hidden when the plan begins, and made again in its turn. Nothing is taken back at the end, so
+what a handler or another thread has done in the meantime stays.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import operator
+from collections.abc import Collection
 from typing import Any, Final
 
 ABSENT: Final[Any] = object()
 """The value of an attribute, an item or a member that is not there."""
 
 
-class _Place:
+class Place:
     """One item of a dict. The subclasses are other things that hold one value."""
 
     def __init__(self, owner: Any, key: Any) -> None:
         self.owner, self.key = owner, key
-        self.original = self.shown = self.final = self.get()
+        self.original = self.final = self.get()
 
     def get(self) -> Any:
+        """Return the value, with no code of the user's run."""
         return dict.get(self.owner, self.key, ABSENT)
 
     def set(self, value: Any) -> None:
+        """Store or delete the value, with no code of the user's run."""
         is_ordered = isinstance(self.owner, collections.OrderedDict)
         kind: Any = collections.OrderedDict if is_ordered else dict
         if value is not ABSENT:
@@ -34,16 +37,12 @@ class _Place:
         elif self.get() is not ABSENT:
             kind.__delitem__(self.owner, self.key)
 
-    def undo(self) -> None:
-        self.final = self.get()
-        self.set(self.original)
-
-    def redo(self) -> None:
-        if self.final is not self.shown:
-            self.set(self.final)
+    def write(self, value: Any) -> None:
+        """Make one of the frame's changes."""
+        self.set(value)
 
 
-class _Member(_Place):
+class _Member(Place):
     def get(self) -> Any:
         return True if set.__contains__(self.owner, self.key) else ABSENT
 
@@ -51,7 +50,7 @@ class _Member(_Place):
         (set.discard if value is ABSENT else set.add)(self.owner, self.key)
 
 
-class _Field(_Place):
+class _Field(Place):
     """An attribute of a class, or one that is in no `__dict__`: a slot, a cell's, a gradient."""
 
     def get(self) -> Any:
@@ -71,96 +70,95 @@ class _Field(_Place):
                 kind.__delattr__(self.owner, self.key)
 
 
-class _Sequence:
-    """A list or a deque, which Dynamo writes back whole, over what a handler has appended."""
+class Contents(Place):
+    """All the items of a list or a deque."""
 
-    def __init__(self, real: Any) -> None:
-        self.real = real
-        self.kind: Any = list if isinstance(real, list) else collections.deque
-        self.original = list(self.kind.__iter__(real))
-        self.length = len(self.original)  # as the frame has it
-        self.appended: list[tuple[int, object]] = []  # each with the frame's length at the time
+    def __init__(self, owner: Any, key: None = None) -> None:
+        self._kind: Any = list if isinstance(owner, list) else collections.deque
+        super().__init__(owner, key)
+        self._shown = self.get()  # the items as the frame has them
 
-    def splice(self, kept: int, items: list[object]) -> None:
-        self._notice_appended()
-        is_cleared = kept == 0 and len(items) < self.length
-        moved = [item for index, item in self.appended if index > kept and not is_cleared]
-        self.appended = [(index, item) for index, item in self.appended if index <= kept]
-        self._cut(kept + len(self.appended))
-        self.kind.extend(self.real, [*items, *moved])
-        self.length = kept + len(items)
+    def get(self) -> list[Any]:
+        return list(self._kind.__iter__(self.owner))
 
-    def undo(self) -> None:
-        self._notice_appended()
-        self.kind.clear(self.real)
-        self.kind.extend(self.real, self.original)
+    def set(self, value: list[Any]) -> None:
+        self._kind.clear(self.owner)
+        self._kind.extend(self.owner, value)
 
-    def redo(self) -> None:
-        for index, item in reversed(self.appended):
-            self.kind.insert(self.real, index, item)
+    def splice(self, kept: int, items: tuple[Any, ...]) -> None:
+        """Make the frame's change that puts `items` after the first `kept`."""
+        if kept == len(self._shown):
+            self._kind.extend(self.owner, items)
+            self._shown += items
+        else:
+            self.write([*self._shown[:kept], *items])
 
-    def _notice_appended(self) -> None:
-        new = range(self.length + len(self.appended), self.kind.__len__(self.real))
-        self.appended += [(self.length, self.kind.__getitem__(self.real, index)) for index in new]
+    def write(self, value: list[Any]) -> None:
+        """Give the frame's items their new values, and keep what others have added or removed."""
+        now, shown, self._shown = self.get(), self._shown, list(value)
+        if len(now) == len(shown) and all(map(operator.is_, now, shown)):
+            self.set(value)
+            return
+        is_full = len(value) == getattr(self.owner, "maxlen", None)
+        for start in range(len(shown) if is_full else 0):  # an append pushes the oldest items out
+            if all(map(operator.is_, shown[start:], value)):
+                self._kind.extend(self.owner, value[len(shown) - start :])
+                return
+        indexes = collections.defaultdict(list)
+        for index, item in reversed(list(enumerate(shown))):
+            indexes[id(item)].append(index)
+        merged, unplaced = [], dict(enumerate(value))
+        for item in now:
+            if not indexes.get(id(item)):
+                merged.append(item)
+            elif (index := indexes[id(item)].pop()) in unplaced:
+                merged.append(unplaced.pop(index))
+        new = (item for n, item in unplaced.items() if n >= len(shown) or id(item) not in indexes)
+        self.set([*merged, *new])
 
-    def _cut(self, length: int) -> None:
-        while self.kind.__len__(self.real) > length:
-            self.kind.pop(self.real)
+
+def place_of(how: str, owner: Any, key: Any) -> Place:
+    """Return the place of an "attribute", an "item", a set's "member" or a list's "contents"."""
+    if how != "attribute":
+        return {"item": Place, "member": _Member, "contents": Contents}[how](owner, key)
+    is_field = hasattr(type(getattr(type(owner), key, None)), "__set__")
+    return _Field(owner, key) if is_field or isinstance(owner, type) else Place(vars(owner), key)
+
+
+def hide(places: Collection[Place]) -> None:
+    """Put the original values back, and keep the present ones as the final ones."""
+    for place in places:
+        place.final = place.get()
+    for place in places:
+        place.set(place.original)
+
+
+def store(how: str, owner: object, key: object, value: object) -> None:
+    """Make one of the frame's changes, as `place_of` names it."""
+    place_of(how, owner, key).set(value)
 
 
 class Rewind:
-    """Saved plans call these methods by name. `how` is "attribute", "item" or "member"."""
+    """The places that the frame changes after a log call. It is made before Dynamo writes them."""
 
-    def __init__(self) -> None:
-        self._places: dict[tuple[int, object], _Place] = {}
-        self._sequences: dict[int, _Sequence] = {}
+    def __init__(self, *places: tuple[str, object, object]) -> None:
+        self._places: list[Any] = [place_of(*place) for place in places]
+        self._hidden = set(range(len(places)))
 
-    def show(self, how: str, owner: object, key: object, value: object) -> None:
-        """Make a change that Dynamo will make again."""
-        place = self._place(how, owner, key)
-        place.set(value)
-        place.shown = value
+    def hide(self) -> None:
+        """Put every place back as it was when the frame began."""
+        hide(self._places)
 
-    def keep(self, how: str, owner: object, key: object, value: object) -> None:
-        """Make a change that only the plan knows of."""
-        place = self._place(how, owner, key)
-        place.set(value)
-        place.shown = place
+    def splice(self, index: int, kept: int, *items: object) -> None:
+        """Make a change to a list or a deque that is not the frame's last."""
+        self._places[index].splice(kept, items)
 
-    def get(self, how: str, owner: object, key: str) -> object:
-        return getattr(owner, key) if how == "attribute" else owner[key]  # type: ignore[index]
+    def restore(self, index: int) -> None:
+        """Make the frame's last change to a place, with the very value that Dynamo put there."""
+        self._hidden.remove(index)
+        self._places[index].write(self._places[index].final)
 
-    def overwrite(self, how: str, owner: object, key: object) -> None:
-        """Let Dynamo have the last word here: the frame writes it after its last call."""
-        place = self._place(how, owner, key)
-        place.shown = place.get()
-
-    def splice(self, real: Any, kept: int | None = None, *items: object) -> None:
-        """Put `items` after the first `kept` items. With no `kept`, only watch the sequence."""
-        if id(real) not in self._sequences:
-            self._sequences[id(real)] = _Sequence(real)
-        if kept is not None:
-            self._sequences[id(real)].splice(kept, list(items))
-
-    def undo(self) -> None:
-        for change in reversed(self._changes()):
-            change.undo()
-
-    def redo(self) -> None:
-        for change in self._changes():
-            change.redo()
-
-    def _changes(self) -> list[_Place | _Sequence]:
-        return [*self._places.values(), *self._sequences.values()]
-
-    def _place(self, how: str, owner: Any, key: Any) -> _Place:
-        kind = _Member if how == "member" else _Place
-        if how == "attribute":
-            is_field = hasattr(type(getattr(type(owner), key, None)), "__set__")
-            if is_field or isinstance(owner, type):
-                kind = _Field
-            else:
-                owner = vars(owner)
-        if (place := self._places.get((id(owner), key))) is None:
-            place = self._places[id(owner), key] = kind(owner, key)
-        return place
+    def restore_rest(self) -> None:
+        """Make the changes that the plan did not get to, because a call raised."""
+        for index in sorted(self._hidden):
+            self.restore(index)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from compile_safe_log import _state
 from compile_safe_log._plan import runtime
-from compile_safe_log._plan.rewind import Rewind
+from compile_safe_log._plan.format_1 import Changes
 from compile_safe_log._plan.stand_ins import Scope, callers_of, compile_stand_in
+from compile_safe_log._plan.text import read_plan
 
 # A frame finds its line by a linear search, so one long function would take quadratic time.
 _LONGEST_BODY = 8
@@ -24,15 +25,28 @@ class _Program(NamedTuple):
     inner: list[Callable[..., None]]
     spare_slots: list[None]
     outer_frames: int
-    rewind_slot: int | None = None
+    rewind_slot: int | None
+    before_writes: list[Callable[..., None]]
 
 
-def run(plan: str, values: list[Any], later: list[BaseException | Rewind] | None = None) -> None:
-    """Make a plan's calls. What must wait for the frame's own writes is put in `later`."""
-    roots, inner, spare_slots, outer_frames, slot = _state.programs.get(plan) or _load(plan)
-    values += spare_slots
-    if slot is not None:
-        values[slot] = Rewind()
+def prepare(plan: str, values: list[Any]) -> None:
+    """Note the state that a plan will rewind to, before Dynamo writes the frame's changes."""
+    program = _state.programs.get(plan) or _load(plan)
+    values += program.spare_slots
+    for function in program.before_writes:
+        function(values, runtime, program.inner)
+
+
+def run(plan: str, values: list[Any], later: list[Any] | None = None) -> None:
+    """Make a plan's calls. Format 1 gives `later`, for what must wait for the frame's writes."""
+    program = _state.programs.get(plan) or _load(plan)
+    roots, inner, spare_slots, outer_frames, slot, before_writes = program
+    if before_writes:
+        values[slot].hide()  # type: ignore[index]
+    else:
+        values += spare_slots
+        if slot is not None:
+            values[slot] = Changes()
     try:
         if outer_frames and (callers := callers_of(sys._getframe(1), outer_frames)):
             for root in roots:
@@ -45,31 +59,25 @@ def run(plan: str, values: list[Any], later: list[BaseException | Rewind] | None
             raise
         later.append(error)
     finally:
-        if slot is not None and later is not None:
+        if slot is not None and before_writes:
+            values[slot].restore_rest()
+        elif slot is not None and later is not None:
             values[slot].undo()
             later.append(values[slot])
         values.clear()  # a traceback that a handler keeps must not keep the tensors
 
 
-def finish(later: list[BaseException | Rewind]) -> None:
-    """Runs once Dynamo has written the frame's changes back."""
-    if later and isinstance(later[-1], Rewind):
-        later[-1].redo()
-        later.pop()
-    if later:
-        raise later.pop()  # type: ignore[misc]
-
-
 @_state.cached
 def without_steps(plan: str, indexes: tuple[int, ...]) -> str:
-    scopes, steps, *rest = json.loads(plan)
-    left_out = set(indexes)
-    return json.dumps([scopes, [s for n, s in enumerate(steps) if n not in left_out], *rest])
+    """Return the text of a plan less some of its statements."""
+    stored, left_out = read_plan(plan), set(indexes)
+    kept = [item for index, item in enumerate(stored.statements) if index not in left_out]
+    return json.dumps(stored._replace(statements=kept)._asdict())
 
 
 def _load(plan: str) -> _Program:
-    scope_fields, steps, spare_slots, *rest = json.loads(plan)
-    scopes = [Scope(*fields) for fields in scope_fields]
+    stored = read_plan(plan)
+    scopes = [Scope(*fields) for fields in stored.scopes]
     inner: list[Callable[..., None]] = []
 
     def functions_for(steps: _Steps, depth: int) -> list[Callable[..., None]]:
@@ -92,6 +100,13 @@ def _load(plan: str) -> _Program:
                 functions.append(FunctionType(code, scope.namespace()))
         return functions
 
-    program = _Program(functions_for(steps, 0), inner, [None] * spare_slots, *rest)
-    _state.programs[plan] = program
+    early = int(stored.rewind_slot is not None and stored.version > 1)
+    program = _state.programs[plan] = _Program(
+        functions_for(stored.statements[early:], 0),
+        inner,
+        [None] * stored.spare_slots,
+        stored.outer_frames,
+        stored.rewind_slot,
+        functions_for(stored.statements[:early], 0),
+    )
     return program

@@ -20,26 +20,30 @@ from types import FunctionType, TracebackType
 from typing import Any
 
 from compile_safe_log import _state
-from compile_safe_log._plan.rewind import ABSENT
+from compile_safe_log._plan.rewind import ABSENT, Rewind, store
 from compile_safe_log._plan.stand_ins import RUNNER_FILE, forwarder
 from compile_safe_log._policy.leaves import logger_under
 from compile_safe_log._settings.mode_rules import MODE, current_rules
 from compile_safe_log._settings.values import SettingError
 
-__all__ = ["ABSENT", "builtins", "collections", "json", "math", "os", "pprint", "warnings"]
+__all__ = ["builtins", "collections", "json", "math", "os", "pprint", "warnings"]
+__all__ += ["ABSENT", "Rewind", "store"]
 
 loaded = sys.modules.__getitem__
 
 
 def numpy() -> Any:
+    """Return NumPy, which the program has loaded."""
     return sys.modules["numpy"]
 
 
 def size(*lengths: int) -> Any:
+    """Return a `torch.Size`."""
     return sys.modules["torch"].Size(lengths)
 
 
 def dtensor(local: Any, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:
+    """Put a DTensor together again from a copy of its local part."""
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(
         local, mesh, placements, run_check=False, shape=shape, stride=stride
     )
@@ -62,6 +66,7 @@ def instance(
 
 @contextlib.contextmanager
 def autocast(*states: tuple[str, bool, Any]) -> Iterator[None]:
+    """Run a block with autocast as it was at a call."""
     with contextlib.ExitStack() as stack:
         for device, is_enabled, dtype in states:
             stack.enter_context(sys.modules["torch"].autocast(device, dtype, is_enabled))
@@ -69,6 +74,7 @@ def autocast(*states: tuple[str, bool, Any]) -> Iterator[None]:
 
 
 def unpack(values: Any, count: int) -> tuple[Any, ...]:
+    """Return the items of a value, and raise as Python would if there are too many or too few."""
     items = tuple(values)
     if len(items) != count:
         raise ValueError(f"expected {count} values to unpack, got {len(items)}")
@@ -114,6 +120,7 @@ def _cut_stack(record: logging.LogRecord) -> bool:
 
 
 def escaped(filename: str, line: int) -> None:
+    """Report an exception that a `try` would have caught, and leave its call native from now on."""
     _state.raising_sites.add((filename, line))
     _state.log.exception(
         "The deferred call at %s:%d raised after the graph had run, too late for the `try` around "

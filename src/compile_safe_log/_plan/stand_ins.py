@@ -32,6 +32,7 @@ class Scope(NamedTuple):
 
     @classmethod
     def of(cls, code: CodeType, namespace: dict[str, Any]) -> Scope:
+        """Return the scope of a function's code and globals."""
         module, token = str(namespace.get("__name__")), ""
         if getattr(sys.modules.get(module), "__dict__", None) is not namespace:
             token = f"{os.getpid()}:{id(namespace)}"
@@ -39,6 +40,7 @@ class Scope(NamedTuple):
         return cls(code.co_filename, *_names(code), module, token)
 
     def namespace(self) -> dict[str, Any]:
+        """Return the function's globals, or as much of them as this process has."""
         if self.token in _state.namespaces:
             return _state.namespaces[self.token]
         if not self.token and self.module in sys.modules:
@@ -51,11 +53,12 @@ Path = tuple[tuple[Scope, int], ...]
 
 
 def is_dynamo_code(code: CodeType) -> bool:
+    """Return whether code is one of Dynamo's own wrappers or polyfills."""
     return _DYNAMO_FILE in code.co_filename
 
 
 def original_name(name: str) -> str:
-    """The name that eager code would show, where Dynamo has renamed the rest of a function."""
+    """Return a function's own name, where Dynamo has renamed the part after a break."""
     # This runs on every step, and the first test is faster than the pattern.
     return _RESUME_NAME.sub(r"\1", name) if name.startswith("torch_dynamo_") else name
 

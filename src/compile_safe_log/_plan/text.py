@@ -1,40 +1,56 @@
-"""Write a plan's nodes down as Python, which reads its values from `v` and its runtime from `k`.
+"""Write a plan's nodes down as Python, which reads its values from `v` and its tools from `k`.
 
-The stored form is the JSON list `[scopes, steps, spare slots, outer frames]`. A plan that changes
-the program's state has a fifth item, the slot of its `Rewind`.
+The stored form is a JSON object with the fields of `StoredPlan`. Format 1 was a list.
 """
 
 from __future__ import annotations
 
 import json
 import keyword
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from compile_safe_log import _state
 from compile_safe_log._plan import runtime
 from compile_safe_log._plan.nodes import (
-    UNKNOWN,
     Attribute,
     Call,
-    Input,
     Items,
     Literal,
     Node,
     Operation,
     Pairs,
-    Rewind,
     RuntimeName,
     Slot,
-    Step,
-    slots_in,
+    Statement,
 )
 from compile_safe_log._plan.stand_ins import Scope
 
 _Places = Mapping[Slot, int]
 
 
-def write_plan(steps: Sequence[Step], inputs: Sequence[Input]) -> str:
-    places = _places(steps, inputs)
+VERSION = 2
+
+
+class StoredPlan(NamedTuple):
+    """A plan as it is kept in compiled code."""
+
+    scopes: Sequence[Sequence[str]]  # the fields of each `Scope`
+    # For each statement: its frames, as pairs of a scope's index and a line, and its source.
+    statements: Sequence[tuple[Sequence[Sequence[int]], str]]
+    spare_slots: int
+    outer_frames: int
+    rewind_slot: int | None = None  # the first statement fills it, before Dynamo's writes
+    version: int = 1
+
+
+def write_plan(
+    steps: Sequence[Statement], inputs: Sequence[Slot], rewind: Slot | None = None
+) -> str:
+    """Return the text of a plan that is to be given the values of `inputs`."""
+    read = (slot for step in steps for slot in step.reads())
+    places = {slot: place for place, slot in enumerate(dict.fromkeys([*inputs, *read]))}
     scopes: dict[Scope, int] = {}
     rows = [
         (
@@ -44,12 +60,28 @@ def write_plan(steps: Sequence[Step], inputs: Sequence[Input]) -> str:
         for step in steps
     ]
     outer_frames = max(step.outer_frames for step in steps)
-    rewind = [place for slot, place in places.items() if isinstance(slot, Rewind)]
-    return json.dumps([list(scopes), rows, len(places) - len(inputs), outer_frames, *rewind])
+    spare, slot = len(places) - len(inputs), None if rewind is None else places[rewind]
+    plan = StoredPlan(list(scopes), rows, spare, outer_frames, slot, VERSION)
+    return json.dumps(plan._asdict())
 
 
-def as_function(steps: Sequence[Step], inputs: Sequence[Input]) -> Callable[..., Any]:
-    """A function of the inputs that gives the last step's value, for a guard to call."""
+def read_plan(text: str) -> StoredPlan:
+    """Return the plan in a text. One of a later format is reported, and comes back empty."""
+    stored = json.loads(text)
+    if isinstance(stored, list):
+        return StoredPlan(*stored)
+    if stored["version"] <= VERSION:
+        return StoredPlan(**stored)
+    message = (
+        f"Saved code holds its log calls in format {stored['version']}, and this release reads up "
+        f"to format {VERSION}, so they are not made. Upgrade compile_safe_log, or compile again."
+    )
+    _state.report_once(message, message, logging.ERROR)
+    return StoredPlan([], [], 0, 0)
+
+
+def as_function(steps: Sequence[Statement], inputs: Sequence[Slot]) -> Callable[..., Any]:
+    """Return a function of the inputs that gives the last step's value, for a guard to call."""
     places = {slot: place for place, slot in enumerate([*inputs, *steps])}
     lines = [f" v[{places[step]}] = {source(step.value, places)}" for step in steps]
     namespace: dict[str, Any] = {"k": runtime, "spare": [None] * len(steps)}
@@ -57,16 +89,15 @@ def as_function(steps: Sequence[Step], inputs: Sequence[Input]) -> Callable[...,
     return namespace["run"]  # type: ignore[no-any-return]
 
 
-def try_out(value: Node) -> Any:
-    """Compute a value from the examples of its slots. UNKNOWN if one of them has none."""
-    slots = list(dict.fromkeys(slots_in(value)))
-    if any(slot.example is UNKNOWN for slot in slots):
-        return UNKNOWN
-    text = source(value, {slot: place for place, slot in enumerate(slots)})
-    return eval(text, {"k": runtime, "v": [slot.example for slot in slots]})
+def evaluate(value: Node, values: Mapping[Slot, object]) -> Any:
+    """Compute an expression from the values of its slots."""
+    text = source(value, {slot: place for place, slot in enumerate(values)})
+    return eval(text, {"k": runtime, "v": list(values.values())})
 
 
 def source(node: Node, places: _Places) -> str:
+    """Return an expression as Python, with each slot read from its place in `v`."""
+
     def of(part: Node) -> str:
         return source(part, places)
 
@@ -107,12 +138,7 @@ def _is_word(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def _places(steps: Sequence[Step], inputs: Sequence[Input]) -> _Places:
-    read = (slot for step in steps for slot in step.reads())
-    return {slot: place for place, slot in enumerate(dict.fromkeys([*inputs, *read]))}
-
-
-def _statement(step: Step, places: _Places) -> str:
+def _statement(step: Statement, places: _Places) -> str:
     lines = [(f"v[{places[step]}] = " if step in places else "") + source(step.value, places)]
     if step.context is not None:
         lines = [f"with {source(step.context, places)}: {lines[0]}"]

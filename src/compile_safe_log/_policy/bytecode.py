@@ -28,7 +28,7 @@ _CATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 
 
 def python_function(target: Any) -> FunctionType | None:
-    """The function that does the work, under any bound method, partial, cache or decorator."""
+    """Return the function under any bound method, partial, cache or decorator."""
     for _ in range(10):
         kind = type(target)
         if kind in (MethodType, classmethod, staticmethod):
@@ -44,13 +44,13 @@ def python_function(target: Any) -> FunctionType | None:
 
 @_state.cached
 def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that the code, or code nested in it, mentions."""
+    """Return the globals and attributes that the code, or code nested in it, mentions."""
     nested = (names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(code.co_names).union(*nested)
 
 
 def dotted_names(instructions: Iterable[Any]) -> list[DottedName]:
-    """What the instructions read. An attribute of a computed value begins with an empty name."""
+    """Return what the instructions read. A computed value's attribute begins with ""."""
     found: list[DottedName] = []
     is_open = False
     for item in instructions:
@@ -72,17 +72,19 @@ def dotted_names(instructions: Iterable[Any]) -> list[DottedName]:
 
 @_state.cached
 def dotted_names_in(code: CodeType) -> list[DottedName]:
+    """Return what a function's code reads."""
     return dotted_names(dis.get_instructions(code))
 
 
 @_state.cached
 def has_raise(code: CodeType) -> bool:
+    """Return whether the code has a `raise` statement."""
     return any(instruction.opname == "RAISE_VARARGS" for instruction in dis.get_instructions(code))
 
 
 @_state.cached
 def changes_when_printed(kind: type) -> bool:
-    """A sign that making text of an instance sets something, as a lazy `__repr__` does."""
+    """Return whether making text of an instance seems to set something."""
     printers = (python_function(getattr(kind, name)) for name in PRINTERS)
     own = [function.__code__ for function in printers if function is not None]
     methods = (python_function(vars(kind).get(name)) for code in own for name in code.co_names)
@@ -92,7 +94,7 @@ def changes_when_printed(kind: type) -> bool:
 
 
 def catches(opnames: Iterable[str]) -> bool:
-    """Whether these instructions, in this order, test an exception or stop it."""
+    """Return whether these instructions, in this order, test an exception or stop it."""
     return any(
         name in _CATCHES or (name == "POP_EXCEPT" and following != "RERAISE")
         for name, following in itertools.pairwise([*opnames, ""])
@@ -101,15 +103,17 @@ def catches(opnames: Iterable[str]) -> bool:
 
 @_state.cached
 def has_except(code: CodeType) -> bool:
+    """Return whether the code has a block that may stop an exception."""
     return catches(instruction.opname for instruction in dis.get_instructions(code))
 
 
 def suspends(code: CodeType) -> bool:
+    """Return whether the code is a generator's or a coroutine's."""
     return bool(code.co_flags & _SUSPENDS)
 
 
 def only_returns(code: CodeType, *constants: object) -> bool | None:
-    """Whether every way out returns one of the constants. None if an opcode is not known."""
+    """Return whether every way out returns one of the constants, or None if not known."""
     answers: set[bool | None] = {not suspends(code)}
     for previous, item in itertools.pairwise([None, *dis.get_instructions(code)]):
         if item is None or not item.opname.startswith("RETURN_"):
@@ -117,7 +121,7 @@ def only_returns(code: CodeType, *constants: object) -> bool | None:
         last = item if item.opname == "RETURN_CONST" or previous is None else previous
         if last is not item and item.is_jump_target:
             answers.add(False)
-        elif last.opname in ("LOAD_CONST", "RETURN_CONST"):
+        elif last.opname in ("LOAD_CONST", "RETURN_CONST", "LOAD_COMMON_CONSTANT"):
             answers.add(any(last.argval is constant for constant in constants))
         else:
             answers.add(False if last.opname.startswith(_COMPUTES) else None)

@@ -336,7 +336,7 @@ FAMILIES = (
 
 
 def rule_names() -> tuple[str, ...]:
-    """What a rule can name without help from a function of the user's."""
+    """Return what a rule can name without help from a function of the user's."""
     methods = (name for family in FAMILIES if family.is_logging for name in family.methods)
     families = (name for family in FAMILIES for name in (family.name, *family.other_names))
     return tuple(dict.fromkeys((*methods, *QUERIES, "getLogger", "getChild", *families)))

@@ -17,7 +17,7 @@ _LIBRARIES = frozenset({"torch", "numpy", "compile_safe_log", *sys.stdlib_module
 
 
 def tensors_held_by(roots: Iterable[object], tensor_type: type) -> list[Any] | None:
-    """None if there is too much to look through."""
+    """Return the tensors that objects lead to, or None if there is too much to look at."""
     tensors, seen, queue = [], set[int](), list(roots)
     while queue:
         item: Any = queue.pop()
@@ -46,7 +46,7 @@ def _is_writer(item: object) -> bool:
 
 
 def read_by(function: FunctionType) -> list[object]:
-    """The objects that a function can reach without its arguments."""
+    """Return the objects that a function can reach without its arguments."""
     if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
         return [vars(function).get("__wrapped__")]
     names = bytecode.names_in(function.__code__)

@@ -41,6 +41,7 @@ class Leaf:
 
     @property
     def label(self) -> str:
+        """Return its name in reports and notices."""
         if self.logger is not None and not self.is_function:
             return f"{type(self.receiver).__name__}.{self.name}"
         is_bare = self.family is DEFERRED or self.name == self.family.name
@@ -48,7 +49,7 @@ class Leaf:
 
     @property
     def rule_names(self) -> tuple[str, ...]:
-        """What a mode rule may call it, the most specific first."""
+        """Return what a mode rule may call it, the most specific first."""
         family = self.family
         has_own_name = family.is_logging or family is DEFERRED
         own = (self.name.lower(), SYNONYMS.get(self.name, self.name.lower())) * has_own_name
@@ -56,39 +57,43 @@ class Leaf:
 
     @property
     def logger(self) -> logging.Logger | None:
+        """Return the stdlib logger that it writes to, if there is one."""
         return logger_under(self.receiver)
 
     @property
     def is_function(self) -> bool:
+        """Return whether it is called without a receiver."""
         is_loggers = bool(self.family.logger) or self.function is vars(logging).get(self.name)
         return self.receiver is None or is_loggers
 
     @property
     def parameters(self) -> list[inspect.Parameter]:
-        """Those after the receiver. Empty if they are not known."""
+        """Return its parameters after the receiver, if they are known."""
         if type(self.function) is not FunctionType:
             return []
         return list(inspect.signature(self.function).parameters.values())[not self.is_function :]
 
 
 def logger_under(receiver: Any) -> logging.Logger | None:
+    """Return the stdlib logger that this is, or that its adapters lead to."""
     while issubclass(type(receiver), logging.LoggerAdapter):
         receiver = vars(receiver).get("logger")
     return receiver if issubclass(type(receiver), logging.Logger) else None
 
 
 def family_of(receiver: Any, method: str = "") -> Family | None:
-    """The library whose logger or writer this is, or its row that has the method."""
+    """Return the library whose logger or writer this is, or its row that has the method."""
     rows = _families_of(receiver)
     return next((family for family in rows if not method or method in family.methods), None)
 
 
 def is_instance(value: object, paths: Iterable[str]) -> bool:
+    """Return whether a value belongs to one of these classes, without importing any."""
     return any(_loaded(path) is base for path in paths for base in _bases(type(value)))
 
 
 def method_leaf(receiver: object, name: str) -> Leaf | None:
-    """The leaf that `receiver.name` is, if it is one."""
+    """Return the leaf that `receiver.name` is, if it is one."""
     family = family_of(receiver, name) or family_of(receiver)
     if family is None:
         return None
@@ -106,7 +111,7 @@ def method_leaf(receiver: object, name: str) -> Leaf | None:
 
 
 def applied_leaf(function: Any, receiver: object, called_as: str = "") -> Leaf | None:
-    """The leaf that `function(receiver, ...)` is, if it is one."""
+    """Return the leaf that `function(receiver, ...)` is, if it is one."""
     for family in _families_of(receiver) if type(function) is FunctionType else ():
         # A decorator may have left the function without its name.
         found = (name for name in family.methods if _function(receiver, name) is function)
@@ -119,6 +124,7 @@ def applied_leaf(function: Any, receiver: object, called_as: str = "") -> Leaf |
 
 
 def function_leaf(target: Any) -> Leaf | None:
+    """Return the leaf that a function is, if it is one."""
     if is_deferred(target):
         return Leaf(DEFERRED, target.__name__, target)
     family = _listed(target, _FUNCTIONS)
@@ -129,11 +135,12 @@ def function_leaf(target: Any) -> Leaf | None:
 
 
 def factory_family(target: object) -> Family | None:
-    """The family whose loggers a function returns."""
+    """Return the family whose loggers a function returns."""
     return _listed(target, _FACTORIES)
 
 
 def is_binder(receiver: object, name: str) -> bool:
+    """Return whether `receiver.name` is a library's own method that gives another logger."""
     family = family_of(receiver)
     if family is None or name not in family.binders:
         return False
@@ -141,12 +148,13 @@ def is_binder(receiver: object, name: str) -> bool:
 
 
 def is_helper(receiver: object, name: str) -> bool:
+    """Return whether the receiver's row lists this method as one to trace."""
     family = family_of(receiver)
     return family is not None and name in family.helpers
 
 
 def is_query(function: Any, receiver: object) -> bool:
-    """Whether `function(receiver, ...)` only asks a stdlib logger about its level or its child."""
+    """Return whether `function(receiver, ...)` only asks a logger for its level or its child."""
     if logger_under(receiver) is None or not _is_own(function, LOGGING):
         return False
     is_asking = function.__name__ in (*QUERIES, "getChild")
@@ -154,12 +162,12 @@ def is_query(function: Any, receiver: object) -> bool:
 
 
 def is_logging_module(name: str) -> bool:
-    """Whether a module holds the insides of a logging library."""
+    """Return whether a module holds the insides of a logging library."""
     return any(_is_under(name, family.packages) for family in FAMILIES if family.is_logging)
 
 
 def _families_of(receiver: Any) -> Sequence[Family]:
-    """A class counts too, for its classmethods."""
+    """Return the rows of an object, or of a class, for its classmethods."""
     rows = _families_of_class(receiver if issubclass(type(receiver), type) else type(receiver))
     if rows or receiver is None:
         return rows
@@ -205,7 +213,7 @@ def _may_be_listed(module: str) -> bool:
 
 
 def _homes(path: str, family: Family) -> tuple[str, ...]:
-    """The packages in which a listed function may have been defined."""
+    """Return the packages in which a listed function may have been defined."""
     return *family.packages, path.partition(":")[0]
 
 
@@ -215,7 +223,7 @@ def _function(receiver: object, name: str) -> Any:
 
 
 def _is_own(function: Any, family: Family) -> bool:
-    """By its globals, which `functools.wraps` does not copy."""
+    """Return whether a function is a library's, by its globals, which `wraps` does not copy."""
     is_function = type(function) is FunctionType
     return is_function and _is_under(str(function.__globals__.get("__name__")), family.packages)
 
@@ -225,7 +233,7 @@ def _is_under(module: str, packages: Iterable[str]) -> bool:
 
 
 def _is_unmodified(function: Any, receiver: Any, family: Family, seen: set[str]) -> bool:
-    """Whether all the methods that a method goes through are the library's own."""
+    """Return whether all the methods that a method goes through are the library's own."""
     names = bytecode.names_in(function.__code__)
     for name in names.intersection((*family.methods, *family.passes_through)) - seen:
         seen.add(name)

@@ -26,7 +26,7 @@ class Rules:
     excluded: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
-        """The same text for the same rules, however they were typed."""
+        """Return the same text for the same rules, however they were typed."""
         items: list[str] = [self.default or ("drop" if self.disable_logs else "defer")]
         items += sorted(f"{name}={mode}" for name, mode in self.by_name.items())
         items += sorted(f"logger:{name}={mode}" for name, mode in self.by_logger.items())
@@ -55,7 +55,7 @@ def choose(
     must_compile: bool = False,
     ignored_by_torch: bool = False,
 ) -> Choice:
-    """`names` are what a rule may call the callee, the most specific first."""
+    """Return the mode of a call. `names` are what a rule may call it, the most specific first."""
     if logger_name is not None and (subject := logger_rule(rules, logger_name)):
         return _by_rule(f"logger:{subject}", rules.by_logger[subject])
     for name in names:
@@ -81,7 +81,7 @@ def choose(
 
 
 def logger_rule(rules: Rules, logger_name: str) -> str | None:
-    """The nearest ancestor of a logger, itself included, that has a rule."""
+    """Return the nearest ancestor of a logger, itself included, that has a rule."""
     name = logger_name.lower()
     while name and name not in rules.by_logger:
         name = name.rpartition(".")[0]
@@ -89,6 +89,7 @@ def logger_rule(rules: Rules, logger_name: str) -> str | None:
 
 
 def leaves_all_native(rules: Rules) -> bool:
+    """Return whether the rules leave every call to PyTorch."""
     return {rules.default, *rules.by_name.values(), *rules.by_logger.values()} == {"native"}
 
 

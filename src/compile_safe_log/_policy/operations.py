@@ -68,6 +68,11 @@ _LOADED_FUNCTIONS = [
     )
 ]
 
+# For each method that only returns state: the module and the class that define it.
+_READERS = {
+    "get": ("_contextvars", "ContextVar"),
+    "get_last_lr": ("torch.optim.lr_scheduler", "LRScheduler"),
+}
 TEXT_METHODS = frozenset({"format", "format_map", "join"})
 _ARRAY_METHODS = f"{_SUMMARIES} any all astype flatten ravel squeeze reshape tolist item argsort"
 # Every method of the types that cannot change, and those that only read of the types that can.
@@ -80,8 +85,19 @@ PURE_FIELDS = frozenset(
 )
 
 
+def is_reader(receiver: object, name: str) -> bool:
+    """Return whether `receiver.name` is a method that is known to do nothing but return state."""
+    if name not in _READERS:
+        return False
+    module, kind = _READERS[name]
+    listed = getattr(getattr(sys.modules.get(module), kind, None), name, _READERS)
+    return getattr(type(receiver), name, None) is listed and name not in getattr(
+        receiver, "__dict__", ()
+    )
+
+
 def only_stores_arguments(kind: object) -> bool:
-    """Whether this is a named tuple, or a class of exception with no constructor of its own."""
+    """Return whether this is a named tuple, or an exception with no constructor."""
     if type(kind) is type and kind.__bases__ == (tuple,):
         return "_make" in vars(kind)
     if type(kind) is not type or not issubclass(kind, BaseException):
@@ -91,7 +107,7 @@ def only_stores_arguments(kind: object) -> bool:
 
 
 def is_plain_dataclass(kind: Any) -> bool:
-    """Whether making an instance runs nothing but the `__init__` that `dataclass` has written."""
+    """Return whether making an instance runs only the `__init__` that `dataclass` wrote."""
     if type(kind) is not type or not dataclasses.is_dataclass(kind) or kind.__bases__ != (object,):
         return False
     code = getattr(vars(kind).get("__init__"), "__code__", None)
@@ -106,6 +122,7 @@ def is_plain_dataclass(kind: Any) -> bool:
 
 
 def pure_function(function: object) -> PureFunction | None:
+    """Return what is known of a function that changes nothing, or None for any other."""
     if id(function) in _FUNCTIONS:
         return _FUNCTIONS[id(function)]
     for module, kind, names in _LOADED_FUNCTIONS:

@@ -16,8 +16,8 @@ class BranchRefusal(Refusal):
 
 def changed_tensor() -> Refusal:
     return Refusal(
-        "it can see a tensor that the compiled code changes later, and would see the wrong state",
-        "Log the tensor itself, not the object that holds it.",
+        "it is given an object that may hold a tensor which the compiled code changes later",
+        "Log the tensor or the fields that you need, not the object.",
     )
 
 
@@ -35,26 +35,47 @@ def unsupported_tensor(what: str) -> Refusal:
     )
 
 
-def unsupported_state(name: str) -> Refusal:
+def unsupported_state(place: str) -> Refusal:
     return Refusal(
-        f"the compiled code has changed or stored {name}, which a filter, a handler or an argument "
-        "could look at and would see in the wrong state",
+        f"the compiled code has put something that cannot be copied in {place} for a while, where "
+        "a filter, a handler or an argument could look at it",
         "Log before that change, or make it outside the compiled code.",
     )
 
 
-def lost_write(name: str, advice: str) -> Refusal:
+def lost_write(what: str) -> Refusal:
     return Refusal(
-        f"the compiled code changes a {name}, which PyTorch does only where the graph breaks",
-        advice,
+        f"the compiled code changes {what}, which PyTorch does only where the graph breaks",
+        "Keep that state in a plain object or container, and read it before any subgraph does.",
     )
 
 
-def read_another_way(what: str) -> Refusal:
+def unsafe_write(what: str) -> Refusal:
     return Refusal(
-        f"the compiled code reads {what} after changing it, and PyTorch sees that change only "
-        "where the graph breaks",
-        "Read it the way that it is written.",
+        f"the compiled code changes {what}, and PyTorch may see that only where the graph breaks",
+        "Keep that state in a plain object or container, and reach it in one way.",
+    )
+
+
+def keeps_failing(value: str) -> Refusal:
+    return Refusal(
+        f"it needs a guard on `{value}`, which has changed twice and compiled the function again",
+        "Work that part of the message out in the caller, and pass it in as text or a number.",
+    )
+
+
+def arm_reads(value: str) -> Refusal:
+    return Refusal(
+        f"only an arm of the branch reads `{value}`, and a guard on that would compile the "
+        "function again whenever it changes",
+        "Work that part of the message out in the caller, and pass it in as text or a number.",
+    )
+
+
+def too_many_versions(count: int) -> Refusal:
+    return Refusal(
+        f"as one graph the function was compiled {count} times, and its parts may need fewer",
+        "TORCH_LOGS=recompiles shows what changes. Or raise Dynamo's recompile_limit.",
     )
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import logging
-import sys
 import warnings
 from collections.abc import Iterator
 
@@ -13,25 +11,14 @@ from compile_safe_log._policy.families import LOGGING, WARNINGS
 from compile_safe_log._policy.leaves import Leaf
 
 
-def runs_no_user_code(logger: logging.Logger) -> bool:
-    """Whether a record meets only the standard library and this package, which read no state."""
-    parts: list[object] = [logging.getLogRecordFactory(), logger, *logger.filters]
-    streams = [sys.stderr]
-    for handler in _handlers_of(logger):
-        parts += [handler, *handler.filters, handler.formatter or logging.Formatter]
-        streams.append(getattr(handler, "stream", None) or sys.stderr)
-    are_files = all(type(stream) in (io.TextIOWrapper, io.StringIO) for stream in streams)
-    return are_files and all(map(_is_trusted, parts)) and not has_own_sink(logger)
-
-
 def has_own_sink(logger: logging.Logger, *names: str) -> bool:
-    """Whether a logger makes or handles its records with methods of the user's."""
+    """Return whether a logger makes or handles its records with methods of the user's."""
     names = names or ("makeRecord", "findCaller", "handle", "filter", "callHandlers")
     return not all(_is_trusted_function(getattr(logger, name)) for name in names)
 
 
 def why_it_may_raise(leaf: Leaf, logger: logging.Logger | None) -> str | None:
-    """A sign that the call can raise. Without one, it is taken not to."""
+    """Return a sign that the call can raise. Without one, it is taken not to."""
     if leaf.family.may_raise:
         return leaf.family.may_raise
     if leaf.family is WARNINGS and any(action == "error" for action, *_ in warnings.filters):
@@ -51,7 +38,7 @@ def why_it_may_raise(leaf: Leaf, logger: logging.Logger | None) -> str | None:
 
 
 def finds_caller_as_usual(leaf: Leaf) -> bool:
-    """Whether a call looks exactly `stacklevel` frames up."""
+    """Return whether a call looks exactly `stacklevel` frames up."""
     if leaf.family is not LOGGING or leaf.logger is None:
         return leaf.family is WARNINGS
     # On Python 3.10, `_log` takes its caller for `Logger.info`.

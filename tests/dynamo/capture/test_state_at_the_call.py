@@ -201,25 +201,26 @@ def test_an_object_that_comes_to_hold_the_changed_tensor():
         x = torch.ones(2)
         return [(torch.ones(2), Box(torch.ones(2))), (x, Box(x))]
 
-    got = assert_faithful(step, calls, why="changes later")
-    assert got.decisions[0].mode == "defer"
+    assert_faithful(step, calls, why="changes later")
 
 
 @needs_torch("2.9")
-def test_a_function_that_the_frame_has_stored_matters_only_if_something_could_look(monkeypatch):
+def test_a_function_that_the_frame_has_stored_matters_only_if_it_is_replaced_again():
     box = Box()
 
-    def step(x):
+    def stays(x):
         box.content = lambda: 1
         log.warning("text")
         return x + 1
 
-    assert_faithful(step, why="cannot be copied")
-    monkeypatch.setattr(log, "propagate", False)
-    monkeypatch.setattr("sys.stderr", stream := io.StringIO())
-    torch._dynamo.reset()
-    torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1))
-    assert stream.getvalue() == "text\n"
+    def goes(x):
+        y = stays(x)
+        box.content = None
+        return y
+
+    assert_deferred(stays)
+    assert_faithful(goes, why="cannot be copied")
+    assert run(goes, backend="eager", fullgraph=True).messages == ["text", ""] * 2
 
 
 def test_text_that_the_program_keeps_is_made_before_its_list_changes():

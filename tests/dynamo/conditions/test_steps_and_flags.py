@@ -91,15 +91,16 @@ def by_buffer(self, x, number):
 
 @pytest.mark.parametrize(
     "body",
-    [
-        *(by_argument, by_attribute, by_global, by_own_count),
-        pytest.param(by_buffer, marks=needs_torch("2.13")),
-    ],
+    [by_argument, by_attribute, by_global, by_own_count],
 )
 def test_a_test_on_the_step_makes_two_graphs_and_one_does_none_of_the_work(body):
     graphs = check(body, graphs=2).graphs
     assert sorted("std" in operations(graph) for graph in graphs) == [False, True]
     check(body, assert_dropped, graphs=2)
+
+
+def test_a_count_in_a_buffer_is_data():
+    check(by_buffer)
 
 
 def test_many_periods_stay_under_the_recompile_limit():

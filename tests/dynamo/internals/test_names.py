@@ -88,3 +88,9 @@ def test_uninstall_clears_all_that_was_remembered():
     ]
     assert not any(tables)
     assert not any(cache.cache_info().currsize for cache in _state._caches)
+
+
+def test_one_module_stands_between_the_package_and_dynamos_side_effects():
+    files = Path(compile_safe_log.__file__).parent.rglob("*.py")
+    users = {path.name for path in files if "output.side_effects" in path.read_text("utf-8")}
+    assert users == {"side_effects.py"}

@@ -61,7 +61,24 @@ def test_an_object_whose_tensor_is_updated_in_place():
         box.content.add_(x)
         return x + 1
 
-    assert_faithful(step, reset=lambda: box.__init__(torch.zeros(3)), why="a tensor that")
+    assert_faithful(step, reset=lambda: box.__init__(torch.zeros(3)), why="may hold a tensor")
+
+
+def test_flat_options_cost_no_graph_until_they_hold_the_tensor():
+    box, cache = Box(None), torch.zeros(3)
+
+    def step(x):
+        log.info("%s", box)
+        cache.add_(x)
+        return x + 1
+
+    def calls(*contents):
+        cache.zero_()
+        for box.content in contents:
+            yield (torch.ones(3),)
+
+    assert_deferred(step, lambda: calls(None, 1, "text"))
+    assert_faithful(step, lambda: calls(None, cache), why="may hold a tensor")
 
 
 def test_an_object_that_is_made_in_the_frame():

@@ -1,10 +1,13 @@
 """Log calls in gradient hooks, which run when the gradient is computed."""
 
+import contextlib
+import gc
 import types
+import weakref
 
 import pytest
 import torch
-from compile_support import assert_same_results, log, needs_torch, run
+from compile_support import assert_same_results, journal, log, needs_torch, run
 from torch.utils.checkpoint import checkpoint
 
 import compile_safe_log
@@ -170,3 +173,50 @@ def test_every_kind_of_hook_under_compiled_autograd():
     got = run(step, batches, reset=layer.zero_grad)
     assert (sorted(got.entries), got.breaks) == (sorted(expected.entries), [])
     assert_same_results(got, expected)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, x):
+        y = x.tanh()
+        y.register_hook(lambda grad: log.info("%s: %.3f", self.name, grad.norm()))
+        return x + y
+
+
+@traces_hooks
+@pytest.mark.parametrize("offloads", [False, True])
+def test_hooks_that_name_their_blocks_share_one_graph(offloads):
+    blocks = [Block(f"layers.{index}") for index in range(12)]
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+
+    def messages(blocks):
+        x = torch.ones(3, requires_grad=True)
+        copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy)
+        with journal() as seen:
+            with copying if offloads else contextlib.nullcontext():
+                for block in blocks:
+                    x = block(x)
+            x.sum().backward()
+        return seen.messages
+
+    compiled = [torch.compile(block, backend=counter, fullgraph=True) for block in blocks]
+    assert messages(compiled) == messages(blocks)
+    assert counter.frame_count == 1
+
+
+@traces_hooks
+def test_what_a_hook_logs_does_not_outlive_a_reset():
+    def step(x, thing):
+        y = x * 2
+        y.register_hook(lambda grad: log.debug("%s", thing))
+        return y.sum()
+
+    kept = weakref.ref(thing := Block("thing"))
+    torch.compile(step, backend="aot_eager", fullgraph=True)(batches()[0][0], thing).backward()
+    del thing
+    torch.compiler.reset()
+    gc.collect(), gc.collect()
+    assert kept() is None

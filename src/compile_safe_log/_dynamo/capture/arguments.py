@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import pathlib
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -16,40 +17,41 @@ from typing import Any
 import torch
 
 from compile_safe_log._dynamo.capture import exceptions
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names, side_effects, variables
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
 from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, unwrap
 from compile_safe_log._dynamo.tracing import purity, tensor_copies
-from compile_safe_log._dynamo.tracing.call_stack import site_of
+from compile_safe_log._dynamo.tracing.outside import Outside
 from compile_safe_log._dynamo.tracing.speculative import is_host, is_method
+from compile_safe_log._dynamo.tracing.steps import Input, Moment, Refused, Step, refusal_in, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan import nodes
 from compile_safe_log._plan.nodes import (
     SCALARS,
     UNKNOWN,
     Attribute,
     Call,
-    Input,
     Items,
     Literal,
     Node,
     Pairs,
-    Refused,
     RuntimeName,
     method_call,
     runtime_call,
 )
-from compile_safe_log._plan.text import try_out
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.operations import Kind, pure_function
 
 _VIEWS = {type({}.keys()): "keys", type({}.values()): "values", type({}.items()): "items"}
 _MUTABLE = (list, dict, set, collections.deque)
+TABLES = (*_MUTABLE, tuple, frozenset)
 _INERT = (
     *(*SCALARS, complex, bytes, range, type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 )
 _IMMUTABLE = (type, enum.Enum, types.BuiltinFunctionType, types.FunctionType, types.ModuleType)
+_HOLD_NO_TENSOR = enum.Enum, pathlib.PurePath
 _DEEPEST = 20
 _IS_HEAP_TYPE = 1 << 9
 
@@ -65,30 +67,33 @@ class _References(dict[tuple[Source, int], Input]):
     """So that an object is loaded once, however many calls get it."""
 
 
-class _UsedUp(set[nodes.Step]):
+class _UsedUp(set[Step]):
     """The iterators that have been handed to something."""
 
 
 def constant(value: object) -> Node:
+    """Return the expression for a value that is the same on every step."""
     if nodes.is_literal(value):
         return Literal(value)  # type: ignore[arg-type]
     if (known := pure_function(value)) and known.kind is not Kind.GAUGE:
         return RuntimeName(known.path)
-    is_inert = _is_inert(value)
+    is_inert = is_plain_data(value)
     example, preview = (value, str(value)) if is_inert else (UNKNOWN, "<?>")
     return Input(preview=preview, example=example, is_inert=is_inert, real=value)
 
 
 def reference(trace: Trace, value: object, source: Source, *, is_live: bool = True) -> Input:
-    """An object from outside the frame. Unless `is_live`, the call reads no tensor through it."""
-    is_inert = _is_inert(value)
+    """Return the input for an object from outside. Unless `is_live`, no tensor is read in it."""
+    is_inert = is_plain_data(value)
     item = Input(
         example=value if is_inert else UNKNOWN,
         preview=f"<{type(value).__name__}>",
         is_inert=is_inert,
         origin=source,
         real=value,
-        is_live=is_live and type(value) not in _INERT,
+        is_live=is_live
+        and type(value) not in _INERT
+        and not issubclass(type(value), _HOLD_NO_TENSOR),
     )
     return trace.part(_References).setdefault((source, id(value) + item.is_live), item)
 
@@ -98,9 +103,11 @@ class Capture:
         self.trace = trace
         self.tx = tx
         self.purpose = purpose
-        self.copied: list[Variable] = []  # the objects whose contents it has read
+        self.copied: list[
+            tuple[Variable, Moment]
+        ] = []  # the tensors and containers that it has read
         self._open: list[Variable] = []
-        self._copies_containers = site_of(tx) in trace.memory.copies_containers
+        self._copies_containers = trace.has_verdict(Verdict.COPY, tx)
 
     def __call__(self, variable: Variable) -> Node:
         variable = unwrap(variable)
@@ -115,12 +122,14 @@ class Capture:
     def call(
         self, function: Node, args: Iterable[Variable], kwargs: Mapping[str, Variable]
     ) -> Call:
+        """Return the expression that calls `function` with these arguments as they are now."""
         return Call(function, [*map(self, args)], {n: self(item) for n, item in kwargs.items()})
 
     def _capture(self, variable: Variable) -> Node:
         if is_host(variable):
-            if any(self._is_written(*view) for view in variable.step.views):
+            if any(purity.has_changed(self.trace, [it], then) for it, then in variable.step.holds):
                 variable.realize()
+            self.copied += variable.step.holds
             if variable.step.is_iterator:  # a call that is left out would not use it up
                 if variable.step in self.trace.part(_UsedUp):
                     variable.realize()
@@ -130,9 +139,8 @@ class Capture:
             if variable.after is not None:
                 return Refused(refusals.unsupported_value("a method of super()"))
             return Attribute(self(variable.receiver), variable.method_name)
-        if variables.is_unrealized(variable) and not self._needs_copy(
-            value := real_value(variable)
-        ):
+        value = real_value(variable)
+        if variables.is_unrealized(variable) and not self._needs_copy(value):
             if pure_function(value) is None:
                 return reference(self.trace, value, variable.source)
         elif arithmetic := variables.lazy_arithmetic(variable):
@@ -148,21 +156,18 @@ class Capture:
         return self._object(variable)
 
     def _text(self, variable: Variable) -> Node:
-        """Text that Dynamo has put off, without finding out whether it can be formatted."""
+        """Capture a `StringFormatVariable`, which Dynamo has not tried to format."""
         template = Attribute(Literal(field(variable, "format_string")), "format")
         text = self.call(template, field(variable, "sym_args"), field(variable, "sym_kwargs"))
         try:
-            if nodes.refusal_in(text) is None:
+            if refusal_in(text) is None:
                 try_out(text)
         except Exception:
             return Refused(refusals.cannot_format())
         return text
 
-    def _is_written(self, fake: object, since: Any) -> bool:
-        return purity.is_written_since(self.trace.output, since, [fake])
-
     def _needs_copy(self, value: object) -> bool:
-        """Whether an unrealized value from outside is better traced than handed over."""
+        """Return whether an unrealized value from outside is better traced than handed over."""
         if self.purpose is Purpose.STATE:
             return False
         if isinstance(value, torch.Tensor):
@@ -174,9 +179,8 @@ class Capture:
         trace, tx, fake = self.trace, self.tx, variables.fake_of(variable)
         is_array = is_a(variable, names.NumpyNdarrayVariable)
         obstacle = "" if is_array else tensor_copies.why_not_copied(fake, variable.python_type())
-        if is_array and isinstance(
-            real := self._real_object(variable), sys.modules["numpy"].generic
-        ):
+        real = trace.part(Outside).get(variable, [UNKNOWN])[0]
+        if is_array and isinstance(real, sys.modules["numpy"].generic):
             # Dynamo takes a NumPy scalar for an array, which prints differently.
             return reference(trace, real, variable.source, is_live=False)
         if self.purpose is Purpose.STATE:
@@ -184,13 +188,13 @@ class Capture:
             if not is_outside or names.is_functorch_wrapped_tensor(fake):
                 return Refused(refusals.unsupported_value("a tensor of a subgraph"))
             return Input(preview="<tensor>", has_tensor=True, variable=variable)
+        self.copied.append((variable, trace.now))
         if is_array and trace.region is not None:
             return Refused(refusals.inside("given a NumPy array in a subgraph"))
         if is_array:
             return tensor_copies.copy_array(trace, tx, variable)
         if obstacle:
             trace.spare_nodes.append(variable.as_proxy().node)
-            real = self._real_object(variable)
             if real is UNKNOWN:
                 return Refused(refusals.unsupported_tensor(obstacle))
             return reference(trace, real, variable.source)
@@ -216,15 +220,13 @@ class Capture:
     def _object(self, variable: Variable) -> Node:
         kind, value = variables.python_type(variable), real_value(variable)
         is_outside = variable.source is not None and not variables.is_new(variable)
-        if is_a(variable, names.ConstantVariable) and (_is_inert(value) or not is_outside):
+        if is_a(variable, names.ConstantVariable) and (is_plain_data(value) or not is_outside):
             return constant(value)
         if kind is None:
             return Refused(refusals.unsupported_value("an object"))
-        keeps_identity = self.purpose in (Purpose.CALL, Purpose.STATE) and issubclass(
-            kind, _MUTABLE
-        )
-        if is_outside and keeps_identity and not self._copies_containers:
-            if (real := self._real_object(variable)) is not UNKNOWN:
+        keeps_identity = is_outside and self.purpose in (Purpose.CALL, Purpose.STATE)
+        if keeps_identity and issubclass(kind, _MUTABLE) and not self._copies_containers:
+            if (real := self.trace.part(Outside).real(variable)) is not UNKNOWN:
                 return reference(self.trace, real, variable.source)
         if (copy := self._container(variable, kind)) is not None:
             return copy
@@ -237,19 +239,12 @@ class Capture:
         if value is not UNKNOWN and pure_function(value) is None:
             if is_outside or is_a(variable, names.LoggingLoggerVariable):
                 return reference(self.trace, value, variable.source)
-        if _is_inert(value) or isinstance(value, _IMMUTABLE) or _is_layout(value):
+        if is_plain_data(value) or isinstance(value, _IMMUTABLE) or _is_layout(value):
             return constant(value)
         return Refused(refusals.unsupported_value(kind.__name__))
 
-    def _real_object(self, variable: Variable) -> object:
-        effects = self.trace.output.side_effects
-        tracked = effects.id_to_variable if variable.source is not None else {}
-        return next(
-            (item for item in effects.keepalive if tracked.get(id(item)) is variable), UNKNOWN
-        )
-
     def _container(self, variable: Variable, kind: type) -> Node | None:
-        self.copied += [variable, variables.builtin_part(variable)]
+        self.copied += [(it, self.trace.now) for it in (variable, variables.builtin_part(variable))]
         if kind is slice:
             return runtime_call("builtins.slice", *map(self, field(variable, "items")))
         if kind in _VIEWS and is_a(variable, names.DictViewVariable):
@@ -262,7 +257,7 @@ class Capture:
             return pairs if kind is dict else runtime_call("collections.OrderedDict", pairs)
         is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
         is_result = issubclass(kind, tuple) and kind.__module__ == "torch.return_types"
-        if not (is_named or is_result or kind in (*_MUTABLE, tuple, frozenset, torch.Size)):
+        if not (is_named or is_result or kind in (*TABLES, torch.Size)):
             return None
         items = Items(
             list if kind is list else tuple, [*map(self, variables.items_of(self.tx, variable))]
@@ -288,9 +283,9 @@ class Capture:
         )
 
     def _instance(self, variable: Variable, kind: type) -> Node:
-        """An object of a class written in Python, which has no state but what Dynamo has seen."""
+        """Capture an instance of a Python class, whose only state is what Dynamo has seen."""
         base = next(base for base in kind.__mro__ if not base.__flags__ & _IS_HEAP_TYPE)
-        fields = self.trace.output.side_effects.store_attr_mutations.get(variable, {})
+        fields = side_effects.stored_fields(self.trace.output, variable)
         attributes = Pairs(
             [
                 (Literal(name), self(v))
@@ -312,20 +307,20 @@ class Capture:
 
 
 def _has_plain_constructor(kind: type, base: type) -> bool:
-    """False for a class from an extension, which may keep state that Python cannot see."""
+    """Return False for a class from an extension, which may keep hidden state."""
     makers = (vars(item).get("__new__") for item in kind.__mro__[: kind.__mro__.index(base)])
     return not any(isinstance(maker, types.BuiltinFunctionType) for maker in makers)
 
 
-def _is_inert(value: Any, depth: int = 2) -> bool:
-    """Whether a value is plain data, so that nothing done with it runs code of the user's."""
-    if type(value) in (list, tuple, set, frozenset, dict) and depth:
+def is_plain_data(value: Any, depth: int = 2) -> bool:
+    """Return whether a value is plain data, on which no operation runs code of the user's."""
+    if type(value) in TABLES and depth:
         items = (*value, *value.values()) if type(value) is dict else value
-        return all(_is_inert(item, depth - 1) for item in items)
+        return all(is_plain_data(item, depth - 1) for item in items)
     return type(value) in _INERT
 
 
 def _is_layout(value: object) -> bool:
-    """A DTensor's mesh and placements never change, and the tensor's guard covers them."""
+    """Return whether this is a DTensor's mesh or placement, which its guard covers."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, (module.DeviceMesh, module.Placement))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from compile_safe_log._dynamo.internals import variables
+from compile_safe_log._dynamo.internals import side_effects, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import raised_exception
 from compile_safe_log._dynamo.tracing.call_stack import line_of
+from compile_safe_log._dynamo.tracing.steps import Refused
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Items, Literal, Node, Pairs, Refused, runtime_call
+from compile_safe_log._plan.nodes import Items, Literal, Node, Pairs, runtime_call
 from compile_safe_log._plan.stand_ins import is_dynamo_code, original_name
 from compile_safe_log._policy import refusals
 
@@ -21,7 +22,7 @@ class _Raised:
 
 
 def note_frame(trace: Trace, tx: Translator) -> None:
-    """An exception is passing through this frame."""
+    """Record that the exception being raised passes through this frame."""
     raised, error = trace.part(_Raised), raised_exception(tx)
     is_library = is_dynamo_code(tx.f_code)
     is_first = error not in raised.frames
@@ -33,21 +34,23 @@ def note_frame(trace: Trace, tx: Translator) -> None:
 
 
 def has_simulated(trace: Trace) -> bool:
+    """Return whether Dynamo has simulated any exception in this trace."""
     return bool(trace.part(_Raised).simulated)
 
 
 def is_simulated(trace: Trace, variable: Variable | None) -> bool:
-    """Whether Dynamo made this exception, in words of its own, where Python would have made one."""
+    """Return whether Dynamo made this exception, in its own words, in Python's place."""
     return variable in trace.part(_Raised).simulated
 
 
 def rebuild(
     trace: Trace, variable: Variable, kind: Node, capture: Callable[[Variable], Node]
 ) -> Node:
+    """Return the expression that makes the exception again, with its traceback."""
     if is_simulated(trace, variable):
         return Refused(refusals.simulated_exception())
     core = variables.builtin_part(variable)
-    fields = dict(trace.output.side_effects.store_attr_mutations.get(variable, {}))
+    fields = dict(side_effects.stored_fields(trace.output, variable))
     for name in ("__context__", "__cause__", "__suppress_context__"):
         if (item := vars(core).get(name)) is not None and variables.real_value(item) is not None:
             fields[name] = item

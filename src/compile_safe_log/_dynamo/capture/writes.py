@@ -7,185 +7,218 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names, side_effects, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import entries_of, field, is_a, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import place_of
+from compile_safe_log._dynamo.tracing.steps import Input, Step, inputs_of, needed_steps, refusal_in
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan import nodes
-from compile_safe_log._plan.nodes import Input, Literal, Node, RuntimeName, Step, method_call
+from compile_safe_log._plan.nodes import (
+    Items,
+    Literal,
+    Node,
+    RuntimeName,
+    method_call,
+    runtime_call,
+)
+from compile_safe_log._plan.stand_ins import Path
 from compile_safe_log._policy import refusals
-from compile_safe_log._policy.refusals import Refusal
 
 # An object and the name of an attribute, or None for its contents.
 Location = tuple[Variable, str | None]
 _ABSENT = RuntimeName("ABSENT")
+_NOTHING = Literal(None)
+
+
+class _Write(NamedTuple):
+    step: Step
+    place: Sequence[Node]  # the arguments of `rewind.place_of`
+    values: Sequence[Node]
 
 
 class Writes:
+    """The writes of one trace."""
+
     def __init__(self) -> None:
-        self.rewind = nodes.Rewind()
         self.last: Step | None = None
-        self.pending: dict[Location, None] = {}
-        self.shown: dict[Location, Any] = {}  # the variables that were there at the last call
-        self.values: list[Input] = []  # what has been stored, and is not a copy
-        self.changed: set[Variable] = set()
-        self.names: set[str | None] = set()  # of the attributes and globals that have been set
+        self.locations: dict[Location, None] = {}  # all that the frame has written
+        self.pending: dict[Location, None] = {}  # since the last step that sees state
+        self.tensors: list[Variable] = []  # those that have been stored where a step can see them
+        # By owner, and then by the name or the key.
+        self._writes: defaultdict[Variable, dict[object, list[_Write]]] = defaultdict(dict)
+        self._contents: dict[Variable, Any] = {}  # the variables that were in each at the last step
         # Where each object that the frame has made is stored, so that a change to it counts there.
         self._holders: defaultdict[Variable, set[Location]] = defaultdict(set)
+        self._globals: Variable | None = None  # one variable stands for them all
+        self._stale: set[Variable] = set()
         self._owners: dict[Variable, Input] = {}
 
     def note(self, owner: Variable, name: str | None) -> None:
-        self.changed.add(owner)
-        for location in self._holders.pop(owner, ()):
-            self.pending[location] = None
-            self.shown[location] = None
+        """Record that Dynamo has traced a write."""
+        if is_a(owner, names.NewGlobalVariable):
+            owner = self._globals = self._globals or owner
+        if holders := self._holders.pop(owner, None):
+            self.pending |= dict.fromkeys(holders)
+            self._stale.update(holder for holder, _ in holders)
         # A mode of torch functions is gone again after the graph, and no log call depends on one.
         if not variables.is_new(owner) and not is_a(owner, names.TorchFunctionModeStackVariable):
-            self.pending[owner, name] = None
-            self.names.add(name)
+            self.pending[owner, name] = self.locations[owner, name] = None
 
-    def change(self, tx: Translator, method: str, owner: Variable, name: str, *value: Node) -> Step:
-        """The step that calls a method of `Rewind` for an attribute or a global."""
-        if is_a(owner, names.NewGlobalVariable):  # always the compiled function's
-            target = Literal("item"), nodes.runtime_call("builtins.globals"), Literal(name)
-            tx = tx.output.root_tx
-        else:
-            target = Literal("attribute"), self.owner(owner), Literal(name)  # type: ignore[assignment]
-        return self._step(tx, method, *target, *value)
+    def attribute(self, owner: Variable, name: str) -> tuple[Node, Node, Node]:
+        """Return the place of an attribute, or of a global in the compiled function's module."""
+        if is_a(owner, names.NewGlobalVariable):
+            return Literal("item"), runtime_call("builtins.globals"), Literal(name)
+        return Literal("attribute"), self._owner(owner), Literal(name)
 
-    def owner(self, variable: Variable) -> Input:
-        return self._owners.setdefault(variable, Input(variable=variable, is_inert=False))
+    def show(self, trace: Trace, tx: Translator, reader: Step) -> None:
+        """Have a step see all that the frame has changed so far."""
+        self._add_steps(trace, tx, with_values=True)
+        reader.sees_state, reader.follows = True, self.last
 
-    def show(self, trace: Trace, tx: Translator) -> Refusal | None:
-        """Add the steps for what has changed since the last call. Returns what cannot be shown."""
-        obstacle = None
-        for location in list(self.pending):
+    def weave(self, trace: Trace, tx: Translator) -> tuple[list[Step], Step | None]:
+        """Return the steps of the whole plan, and the one that makes its `Rewind`, if any.
+
+        Dynamo has made every change when the plan runs. So an object that was last changed before
+        the plan's first look needs no step, and the last change to any other needs no value.
+        """
+        first = next((step for step in needed_steps(trace.steps) if step.sees_state), None)
+        if first is None or not self.locations:
+            return needed_steps(trace.steps), None
+        self._add_steps(trace, tx, with_values=False)
+        early = set(trace.steps[: trace.steps.index(first)])
+        rewind = Step(_NOTHING, place_of(tx.output.root_tx))
+        places, idle = list[Node](), set[Step]()
+        for owner, table in self._writes.items():
+            fields = side_effects.stored_fields(trace.output, owner)
+            is_early = all(writes[-1].step in early for writes in table.values())
+            for key, writes in table.items():
+                *earlier, last = writes
+                if type(key) is str and key not in fields:  # the plan has taken it over
+                    continue
+                if is_early or refusal_in(*last.place):
+                    _leave_to_dynamo(writes, idle)
+                    continue
+                index = Literal(len(places))
+                places.append(Items(tuple, last.place))
+                for write in earlier if key is None else ():
+                    write.step.value = method_call(rewind, "splice", index, *write.values)
+                last.step.value, last.step.refusal = method_call(rewind, "restore", index), None
+                last.step.must_run = True
+        rewind.value = runtime_call("Rewind", *places)
+        self._check_values(trace, tx, idle)
+        steps = [step for step in needed_steps(trace.steps) if step not in idle]
+        return ([rewind, *steps], rewind) if places else (steps, None)
+
+    def _check_values(self, trace: Trace, tx: Translator, idle: set[Step]) -> None:
+        """Deal with the values that are stored for a while, and are not the frame's last."""
+        steps = needed_steps(trace.steps)
+        needed = set(steps)
+        for owner, table in self._writes.items():
+            for write in (w for writes in table.values() for w in writes if w.step in needed):
+                if write.step.refusal is not None:
+                    later = [step for step in steps[steps.index(write.step) :] if step.sees_state]
+                    if any(step.live_inputs or not trace.must_compile for step in later):
+                        trace.refuse(later, refusals.unsupported_state(_describe(owner, write)))
+                    _leave_to_dynamo([write], idle)
+                for item in inputs_of([write.step]):
+                    # An output that the program does not have must send no gradient back.
+                    is_made = item.has_tensor and item.variable.source is None
+                    if is_made and variables.fake_of(item.variable).requires_grad:
+                        item.variable = item.variable.call_method(tx, "detach", [], {})
+
+    def _owner(self, owner: Variable) -> Input:
+        return self._owners.setdefault(owner, Input(variable=owner, is_inert=False))
+
+    def _add_steps(self, trace: Trace, tx: Translator, *, with_values: bool) -> None:
+        pending, self.pending = self.pending, {}
+        for owner, name in (location for location in pending if location[0].source is not None):
             capture = Capture(trace, tx, Purpose.STATE)
-            steps, contents = self._steps_for(capture, *location)
-            if steps is None or any(step.refusal for step in steps):
-                obstacle = obstacle or refusals.unsupported_state(_describe(*location))
-                continue
-            del self.pending[location]
-            self.shown[location] = contents
-            for variable in capture.copied:
-                self._holders[variable].add(location)
-            for step in steps:
-                self.append(trace, step)
-                self.values += [s for s in nodes.inputs_of([step]) if s.has_tensor or s.is_live]
-        return obstacle
+            for key, place, items in self._changes(capture, owner, name):
+                given = items if with_values else ()
+                values = [item if isinstance(item, Node) else capture(item) for item in given]
+                step = Step(runtime_call("store", *place, *values), path_for(tx, owner))
+                step.is_stateful = True
+                step.live_inputs = []  # it only moves them about
+                step.follows, self.last = self.last, step
+                trace.steps.append(step)
+                self._writes[owner].setdefault(key, []).append(_Write(step, place, values))
+                self.tensors += [item.variable for item in inputs_of([step]) if item.has_tensor]
+            for variable, _ in capture.copied:
+                self._holders[variable].add((owner, name))
+        self._stale.clear()
 
-    def last_for(self, trace: Trace, tx: Translator, name: str) -> Step | None:
-        """What a step on an attribute must follow, as its owner may be one of those changed."""
-        if any(other == name for _, other in self.pending):
-            self.show(trace, tx)
-        return self.last if any(other == name for _, other in self.shown) else None
-
-    def append(self, trace: Trace, step: Step) -> None:
-        step.follows, self.last = self.last, step
-        trace.steps.append(step)
-
-    def bracket(self, trace: Trace, tx: Translator, steps: Sequence[Step]) -> list[Step]:
-        """The whole plan: `steps`, with what protects a handler's own changes from Dynamo's."""
-        self._detach_overwritten(trace, tx)
-        before, after = [], []
-        shown_names = {name for _, name in self.shown}
-        for owner, name in {**self.shown, **self.pending}:
-            is_overwritten = (owner, name) in self.pending and name in shown_names
-            if name is not None and is_overwritten and owner.source is not None:
-                after.append(self.change(tx, "overwrite", owner, name))
-            elif name is None and _is_sequence(owner) and any(step.is_call for step in steps):
-                before.append(self._step(tx, "splice", self.owner(owner)))
-        return [*before, *steps, *after]
-
-    def _step(self, tx: Translator, method: str, *args: Node) -> Step:
-        step = Step(method_call(self.rewind, method, *args), place_of(tx))
-        step.live_inputs = []  # it only moves them about
-        return step
-
-    def _steps_for(
+    def _changes(
         self, capture: Capture, owner: Variable, name: str | None
-    ) -> tuple[list[Step] | None, Any]:
-        tx, shown = capture.tx, self.shown.get((owner, name))
-        if owner.source is None:
-            return None, None
+    ) -> Iterator[tuple[object, Sequence[Node], Sequence[Node | Variable]]]:
+        """Yield the key, the place and the new values of each change since the last step."""
+        before = self._contents.get(owner)
+
+        def is_same(old: Variable | None, new: Variable) -> bool:
+            return unwrap(old) is unwrap(new) and not (
+                owner in self._stale and variables.is_new(unwrap(new))
+            )
+
         if name is not None:
-            table = tx.output.side_effects.store_attr_mutations.get(owner, {})
-            if name not in table:  # Dynamo has taken a subgraph's changes back
-                return [], None
-            value = _ABSENT if is_a(table[name], names.DeletedVariable) else capture(table[name])
-            return [self.change(tx, "show", owner, name, value)], None
-        if _is_sequence(owner):
-            items = [*map(unwrap, field(variables.builtin_part(owner), "items"))]
-            kept = sum(1 for _ in _unchanged(owner, items, shown))
-            added = map(capture, items[kept:])
-            return [self._step(tx, "splice", self.owner(owner), Literal(kept), *added)], items
-        if not is_a(owner, names.ConstDictVariable, names.SetVariable):
-            return None, None
-        how = "member" if is_a(owner, names.SetVariable) else "item"
-        entries, original = dict(entries_of(owner)), _original_entries(owner)
-        earlier = original if shown is None else shown
-        changes = [(key, _ABSENT) for key in earlier if key not in entries] + [
-            (key, Literal(True) if how == "member" else capture(item))
-            for key, item in entries.items()
-            if key not in earlier or (how == "item" and unwrap(earlier[key]) is not unwrap(item))
-        ]
-        target = Literal(how), self.owner(owner)
-        return [self._step(tx, "show", *target, capture(k.vt), v) for k, v in changes], entries
-
-    def _detach_overwritten(self, trace: Trace, tx: Translator) -> None:
-        """An output that the program does not have must send no gradient back, not even zeros."""
-        effects = trace.output.side_effects
-        made = [item for item in self.values if item.has_tensor and item.variable.source is None]
-        outside = [owner for owner in self.changed if not variables.is_new(owner)]
-        kept = [*outside, *(effects.store_attr_mutations.get(owner, {}) for owner in outside)]
-        still_stored = {*map(id, variables.variables_in(kept if made else ()))}
-        for item in made:
-            if (
-                id(item.variable) not in still_stored
-                and variables.fake_of(item.variable).requires_grad
-            ):
-                item.variable = item.variable.call_method(tx, "detach", [], {})
-                trace.spare_nodes.append(item.variable.as_proxy().node)
+            # It is not there if Dynamo has taken a subgraph's changes back.
+            value = side_effects.stored_fields(capture.tx.output, owner).get(name)
+            if value is not None:
+                is_deleted = is_a(value, names.DeletedVariable)
+                yield name, self.attribute(owner, name), [_ABSENT if is_deleted else value]
+        elif is_a(owner, names.ListVariable, names.DequeVariable):
+            items = self._contents[owner] = [*map(unwrap, field(owner, "items"))]
+            same = (
+                map(is_same, before, items) if before is not None else _are_in_place(owner, items)
+            )
+            kept = [*same, False].index(False)
+            place = Literal("contents"), self._owner(owner), _NOTHING
+            yield None, place, [Literal(kept), *items[kept:]]
+        elif is_a(owner, names.ConstDictVariable, names.SetVariable):
+            is_set = is_a(owner, names.SetVariable)
+            entries = self._contents[owner] = dict(entries_of(owner))
+            before = _original_entries(owner) if before is None else before
+            staying = [key for key in before if key in entries]
+            in_order = [*(a == b or is_set for a, b in zip(staying, entries, strict=False)), False]
+            unmoved = set(staying[: in_order.index(False)])
+            changes: list[tuple[Any, Any]] = [
+                (key, _ABSENT) for key in before if key not in unmoved
+            ]
+            for key, item in entries.items():
+                if key not in unmoved or not (is_set or is_same(before[key], item)):
+                    changes.append((key, Literal(True) if is_set else item))
+            for key, item in changes:
+                how = Literal("member" if is_set else "item")
+                yield key, (how, self._owner(owner), capture(key.vt)), [item]
 
 
-def has_new_item(owner: Variable, name: str) -> bool:
-    """Whether the frame has set or deleted this item of a dict."""
-    key = names.HashableTracker(variables.constant(name))
-    return unwrap(entries_of(owner).get(key)) is not unwrap(_original_entries(owner).get(key))
+def path_for(tx: Translator, owner: Variable) -> Path:
+    """Return the frame for a step that writes. A global is always the compiled function's."""
+    return place_of(tx.output.root_tx if is_a(owner, names.NewGlobalVariable) else tx)
 
 
-def _is_sequence(owner: Variable) -> bool:
-    return is_a(owner, names.ListVariable, names.DequeVariable)
+def _leave_to_dynamo(writes: Sequence[_Write], idle: set[Step]) -> None:
+    for write in writes:
+        write.step.value, write.step.refusal = _NOTHING, None
+        idle.add(write.step)
 
 
-def _unchanged(
-    owner: Variable, items: list[Variable], shown: list[Variable] | None
-) -> Iterator[int]:
-    """The leading items that are where the plan has them."""
+def _are_in_place(owner: Variable, items: list[Variable]) -> Iterator[bool]:
+    """Yield whether each item is the one that the real list has at its index."""
     for index, item in enumerate(items):
-        if shown is not None:
-            is_same = index < len(shown) and unwrap(shown[index]) is item
-        else:
-            source = item.source
-            is_item = is_a(source, names.GetItemSource)
-            is_same = is_item and (source.base, source.index) == (owner.source, index)
-        if not is_same:
-            return
-        yield index
+        is_item = is_a(source := item.source, names.GetItemSource)
+        yield is_item and (source.base, source.index) == (owner.source, index)
 
 
 def _original_entries(owner: Variable) -> dict[Any, Variable]:
-    """By the same keys as its entries now. Dynamo keeps them by their variables."""
+    """Return a dict's first entries by the same keys as its present ones."""
     wrapper = names.HashableTracker
     entries = entries_of(owner, "original_items")
     return {key if is_a(key, wrapper) else wrapper(key): item for key, item in entries.items()}
 
 
-def _describe(owner: Variable, name: str | None) -> str:
-    if name is not None:
-        return f"something in `{name}` that cannot be copied"
-    return f"the contents of a {getattr(variables.python_type(owner), '__name__', 'container')}"
+def _describe(owner: Variable, write: _Write) -> str:
+    name = getattr(write.place[2], "value", None)
+    kind = getattr(variables.python_type(owner), "__name__", "container")
+    return f"`{name}`" if isinstance(name, str) else f"a {kind}"

@@ -8,6 +8,7 @@ Their tensor work runs in the graph on every step, and their calls only when the
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -21,22 +22,20 @@ from compile_safe_log._dynamo.guessing.arms import Rank
 from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator, Variable
-from compile_safe_log._dynamo.internals.translators import contexts_of
+from compile_safe_log._dynamo.internals.translators import (
+    contexts_of,
+    count_size_constraints,
+    forbids_breaks,
+)
 from compile_safe_log._dynamo.internals.variables import is_tensor, is_unrealized_scalar, unwrap
 from compile_safe_log._dynamo.tracing import purity
-from compile_safe_log._dynamo.tracing.call_stack import EXITS, line_of, may_catch, site_of
+from compile_safe_log._dynamo.tracing.call_stack import EXITS, line_of, may_catch
 from compile_safe_log._dynamo.tracing.log_only import Proof, proving
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
-from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import (
-    UNKNOWN,
-    Literal,
-    Node,
-    Operation,
-    Refused,
-    Step,
-    runtime_call,
-)
+from compile_safe_log._dynamo.tracing.steps import Refused, Site, Step
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._plan.nodes import UNKNOWN, Literal, Node, Operation, runtime_call
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import BranchRefusal, Refusal
@@ -70,7 +69,7 @@ def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
     test = unwrap(tx.stack[-1])
     if not (is_host(test) or _is_one_number(test) or is_unrealized_scalar(test)):
         return False
-    if refusal := trace.memory.refused_branches.get(site_of(tx)[0]):
+    if refusal := trace.verdicts.get((Verdict.NATIVE_BRANCH, site_of(tx)[:1])):
         return _leave(trace, tx, refusal)
     index = tx.instruction_pointer - 1
     if trace.condition is None or is_unrealized_scalar(test):
@@ -103,30 +102,48 @@ def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
 
 
 def note_exception(trace: Trace, tx: Translator) -> None:
+    """Give up on a branch if one of its arms raises."""
     if fork := trace.part(_Forks).get(tx):
         fork.give_up("raises an exception")
 
 
+def open_branch(trace: Trace) -> Site | None:
+    """Return the innermost branch whose arms are being traced, if there is one."""
+    forks = trace.part(_Forks) if trace.condition is not None else {}
+    return next((fork.place for fork in reversed(forks.values())), None)
+
+
+def before_import(trace: Trace, tx: Translator, module: str) -> None:
+    """Leave a branch to PyTorch rather than load a module for an arm that may not be taken."""
+    if trace.condition is not None and not trace.must_compile:
+        level, wanted = map(variables.real_value, tx.stack[-2:])
+        loaded = getattr(sys.modules.get(module), "__dict__", {})
+        if level or not loaded or any(name not in loaded for name in wanted or ()):
+            next(reversed(trace.part(_Forks).values())).give_up(f"imports {module}")
+
+
 def choose(trace: Trace, tx: Translator, test: Node, *values: Variable | None) -> HostValue:
-    """The first value if the test holds, else the second. None is a variable that is not set."""
+    """Return the first value if the test holds, else the second. None is an unset variable."""
     capture = Capture(trace, tx, Purpose.VALUE)
     arms = [_UNSET if value is None else capture(value) for value in values]
     step = Step(Operation("if", [test, *arms]), is_stateful=True)
     examples = [_example(arm) for arm, value in zip(arms, values, strict=True) if value is not None]
     step.example = examples[0] if len(set(map(type, examples))) == 1 else UNKNOWN
+    step.holds = capture.copied
     step.objection = objection(trace, "chooses a value that the program goes on to use")
     return record(trace, tx, step)
 
 
-def objection(trace: Trace, what: str) -> tuple[tuple[int, int], Refusal]:
-    """What to say of the innermost open branch, should the program use what it has set."""
+def objection(trace: Trace, what: str) -> tuple[Site, Refusal]:
+    """Return what to say of the innermost open branch, should the program use what it has set."""
     return next(reversed(trace.part(_Forks).values())).objection(what)
 
 
 class _Fork:
     def __init__(self, trace: Trace, tx: Translator) -> None:
         self.trace, self.tx = trace, tx
-        self.place = site_of(tx)[0]
+        trace.must_compile |= forbids_breaks(tx)
+        self.place = site_of(tx)[:1]
         self.line = line_of(tx)
         self.ways: dict[Rank, _Way] = {}
         self._junctions = guess.junctions_of(trace, tx)
@@ -137,6 +154,7 @@ class _Fork:
         self._instructions_left = _MOST_INSTRUCTIONS
 
     def run(self, jump: Instruction, truth: Step) -> None:
+        """Trace both arms of a jump until they have met again."""
         trace, tx = self.trace, self.tx
         # No break can be made in here, so have Dynamo raise instead.
         saved = tx.one_graph, tx.current_speculation
@@ -156,6 +174,7 @@ class _Fork:
             trace.condition = self._outer
 
     def split(self, jump: Instruction, truth: Step) -> None:
+        """Replace the present way with one for each outcome of a test."""
         tx, outer = self.tx, self.trace.condition
         test, here = tx.pop(), tx.instruction_pointer - 1
         for is_true in (True, False):
@@ -170,15 +189,16 @@ class _Fork:
             self._wait(_Way(rank, index, condition, stack, *copies))
         self._has_split = True
 
-    def objection(self, what: str, line: int | None = None) -> tuple[tuple[int, int], Refusal]:
+    def objection(self, what: str, line: int | None = None) -> tuple[Site, Refusal]:
+        """Return the branch's site, and the refusal for an arm that does `what`."""
         return self.place, refusals.branch_does_more(
             what, self.tx.f_code.co_filename, line or self.line
         )
 
     def give_up(self, what: str, refusal: Refusal | None = None) -> NoReturn:
+        """Trace again, and leave this branch to PyTorch."""
         place, own = self.objection(what)
-        self.trace.memory.refused_branches[place] = refusal or own
-        self.trace.restart()
+        self.trace.restart_with(Verdict.NATIVE_BRANCH, [place], refusal or own)
 
     def _advance(self, way: _Way, proof: Proof) -> None:
         """Trace one instruction."""
@@ -199,7 +219,7 @@ class _Fork:
             self.give_up("goes round a loop for as long as the data says")
         if instruction.opname == "STORE_FAST":
             self._stored_at[instruction.argval] = self.line
-        self._has_split = False
+        self._has_split, constraints = False, count_size_constraints(tx.output)
         try:
             tx.step()
         except _CANNOT_BE_TRACED:
@@ -208,6 +228,8 @@ class _Fork:
             self.give_up("does something that Dynamo cannot trace", self.trace.refusal_behind_break)
         if obstacle := proof.obstacle():
             self.give_up(obstacle)
+        if count_size_constraints(tx.output) > constraints and not self.trace.must_compile:
+            self.give_up("puts a constraint on a size that may change")
         if not self._has_split:
             index = tx.instruction_pointer
             rank = self._junctions.rank(index, way.index)
@@ -257,7 +279,7 @@ class _Fork:
                 other.locals[name] = variables.constant(None)
 
     def _condition(self, symbol: str, *operands: Node) -> Step:
-        """A step that always runs. Its operators skip what has not been computed."""
+        """Add a step that always runs. Its operators skip what has not been computed."""
         before, self.trace.condition = self.trace.condition, None
         step = record(self.trace, self.tx, Step(Operation(symbol, operands), is_stateful=True)).step
         self.trace.condition = before
@@ -301,7 +323,7 @@ def _is_one_number(test: Variable) -> bool:
     tensor = (
         variables.real_value(test) if variables.is_unrealized(test) else variables.fake_of(test)
     )
-    return all(type(length) is int and length == 1 for length in tensor.shape)
+    return purity.has_one_element(tensor)
 
 
 def _is_same(first: Variable | None, second: Variable | None) -> bool:

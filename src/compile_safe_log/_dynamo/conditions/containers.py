@@ -6,39 +6,32 @@ Dynamo never looks into one that is kept. If the program makes it look, all is h
 from __future__ import annotations
 
 import collections
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any
-
-import torch
 
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
 from compile_safe_log._dynamo.conditions.state import guard_kind, is_scalar
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import is_star_argument
 from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
-from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
-from compile_safe_log._dynamo.tracing.seen_objects import Seen, may_be_viewed, seen_objects
+from compile_safe_log._dynamo.tracing.outside import Outside, Seen, guard_apart
 from compile_safe_log._dynamo.tracing.speculative import HostValue, record
+from compile_safe_log._dynamo.tracing.steps import Step, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import (
     SCALARS,
     UNKNOWN,
-    Input,
     Items,
     Literal,
     Node,
     Operation,
-    Step,
-    inputs_of,
     method_call,
 )
-from compile_safe_log._plan.text import try_out
 
 # Given a key that can be hashed, only `__getitem__` raises.
 _METHODS = {
@@ -49,11 +42,11 @@ _METHODS = {
 _ONLY_READ = ("__contains__", "get")
 _GIVE_AN_ITEM = ("__getitem__", "get", "setdefault")
 _PLAIN_FACTORIES = int, float, bool, str
-_INNER_DICTS = frozenset({*vars(torch.nn.Module()), "__dict__", "__kwdefaults__"})
 
 
 @dataclass
 class _Container:
+    whole: Seen
     steps: list[Step] = field(default_factory=list)
     stored: dict[object, Any] = field(default_factory=dict)  # examples of what the plan puts in
 
@@ -63,7 +56,7 @@ class _Kept(dict[int, _Container]):
 
 
 def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
-    """`message in said`, where the function goes on to add to `said`."""
+    """Put off `message in said`, if the function goes on to add to `said`."""
     item, container = map(unwrap, tx.stack[-2:])
     if not is_kept_method(trace, tx, container, "__contains__"):
         if not _is_container(trace, container, "__contains__"):
@@ -82,6 +75,7 @@ def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
 
 
 def read_item(trace: Trace, tx: Translator) -> bool:
+    """Carry out a subscript if the plan keeps its container. Return whether it does."""
     container, key = map(unwrap, tx.stack[-2:])
     is_ours = is_kept_method(trace, tx, container, "__getitem__")
     if is_ours and (item := call_method(trace, tx, container, "__getitem__", [key])) is not None:
@@ -92,6 +86,7 @@ def read_item(trace: Trace, tx: Translator) -> bool:
 
 
 def store_item(trace: Trace, tx: Translator) -> bool:
+    """Carry out `d[key] = value` if the plan keeps `d`. Return whether it does."""
     value, container, key = map(unwrap, tx.stack[-3:])
     is_ours = is_kept_method(trace, tx, container, "__setitem__")
     if is_ours and call_method(trace, tx, container, "__setitem__", [key, value]) is not None:
@@ -101,7 +96,7 @@ def store_item(trace: Trace, tx: Translator) -> bool:
 
 
 def is_kept_method(trace: Trace, tx: Translator, container: Variable, name: str) -> bool:
-    """Whether it is kept, or seems to be a dict of flags or counters of which one is being read."""
+    """Return whether the plan keeps this container, or should begin to."""
     if not _is_container(trace, container, name):
         return False
     if id(real := real_value(container)) in trace.part(_Kept):
@@ -115,6 +110,7 @@ def is_kept_method(trace: Trace, tx: Translator, container: Variable, name: str)
 def call_method(
     trace: Trace, tx: Translator, container: Variable, name: str, args: Sequence[Variable]
 ) -> HostValue | None:
+    """Have the plan call a container's method. Return None if it cannot."""
     if not guess.may_speculate(trace, tx):
         return None
     real, given = real_value(container), [*map(Capture(trace, tx, Purpose.VALUE), args)]
@@ -122,7 +118,7 @@ def call_method(
     # A copy of a tensor is another key, and an object's `__hash__` is the user's.
     if arguments.refusal or not arguments.is_inert or not all(map(_is_key, args)):
         return None
-    kept = trace.part(_Kept).get(id(real)) or _Container()
+    kept = trace.part(_Kept).get(id(real)) or _Container(Seen(real, container.source))
     example = True if name == "__contains__" else _item_example(real, kept, name, given)
     if name == "__getitem__" and (example is UNKNOWN or may_catch(tx)):
         return None
@@ -138,32 +134,17 @@ def call_method(
     return record(trace, tx, step)
 
 
-def steps_on(trace: Trace, container: object) -> Sequence[Step]:
-    """There are none unless it is kept."""
-    kept = trace.part(_Kept).get(id(container))
-    return kept.steps if kept else ()
-
-
 def finish(trace: Trace) -> None:
-    """Called at the end of the graph."""
-    if not trace.part(_Kept):
-        return
-    seen = seen_objects(trace)
-    proxies = (real for real, _ in seen.values() if type(real) is MappingProxyType)
-    looked_into = {*seen, *map(id, gc.get_referents(*proxies))}
-    wholes = {
-        key: next(item for item in inputs_of(kept.steps) if id(item.real) == key)
-        for key, kept in trace.part(_Kept).items()
-    }
-    has_view = may_be_viewed(trace, (whole.real for whole in wholes.values()))
+    """Hand each kept container that Dynamo could have read too back to it, once the graph ends."""
+    routes = trace.part(Outside).routes() if trace.part(_Kept) else {}
     for key, kept in trace.part(_Kept).items():
-        if key in looked_into or has_view:
+        if key in routes:
             trace.deny(kept.steps)
-        _guard_apart(trace, wholes[key], seen)
+    guard_apart(trace, (kept.whole for kept in trace.part(_Kept).values()), only_arguments=False)
 
 
 def _item_example(real: Any, kept: _Container, name: str, given: Sequence[Node]) -> Any:
-    """What a dict would give, if that is a number or the like. Notes what is stored, too."""
+    """Return what a dict would give, if that is a scalar, and note what is stored."""
     if not given or name not in (*_GIVE_AN_ITEM, "__setitem__"):
         return UNKNOWN
     key, *rest = map(try_out, given)
@@ -192,22 +173,6 @@ def _default_of(real: Any) -> Any:
     return 0 if type(real) is collections.Counter else UNKNOWN
 
 
-def _guard_apart(trace: Trace, container: Input, seen: Seen) -> None:
-    """A container that Dynamo reads must not turn out to be this one on a later step."""
-    alike = (variable for real, variable in seen.values() if type(real) is type(container.real))
-    sources = [item.source for item in alike if item.source is not None]
-    # Not the dicts inside modules, of which there are hundreds.
-    sources = [source for source in sources if variables.last_name(source) not in _INNER_DICTS]
-    if sources and container.origin is not None:
-        claim = "what has been logged is kept apart from the program's containers"
-        guard_together(
-            trace,
-            [container.origin, *sources],
-            claim,
-            lambda own, *others: all(own is not other for other in others),
-        )
-
-
 def _is_key(value: Variable) -> bool:
     if is_a(unwrap(value), names.TupleVariable):
         return all(map(_is_key, variables.field(unwrap(value), "items")))
@@ -218,7 +183,8 @@ def _is_key(value: Variable) -> bool:
 
 
 def _is_container(trace: Trace, container: Variable, name: str) -> bool:
-    kind = type(real_value(container)) if is_unrealized(container) else object
+    is_state = is_unrealized(container) and not is_star_argument(container)
+    kind = type(real_value(container)) if is_state else object
     if not issubclass(kind, (*_METHODS,)) or trace.region is not None or is_in_whole_helper(trace):
         return False
     if kind is dict and "__builtins__" in real_value(container):

@@ -10,8 +10,9 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import real_value
 from compile_safe_log._dynamo.tracing.speculative import HostValue, record
+from compile_safe_log._dynamo.tracing.steps import Step
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Literal, Step
+from compile_safe_log._plan.nodes import Literal
 from compile_safe_log._settings.mode_rules import HIDDEN
 
 _QUESTIONS = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, *names.IS_COMPILING

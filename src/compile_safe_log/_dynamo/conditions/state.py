@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
-from compile_safe_log._dynamo.capture.writes import Writes
+from compile_safe_log._dynamo.capture.writes import Writes, path_for
 from compile_safe_log._dynamo.conditions import branches
 from compile_safe_log._dynamo.guessing import guess
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names, side_effects, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, guarded_sources
 from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
@@ -27,18 +27,15 @@ from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.guards import guard_that
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
+from compile_safe_log._dynamo.tracing.steps import Step, ingredients, inputs_of, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan import text
 from compile_safe_log._plan.nodes import (
     SCALARS,
     UNKNOWN,
     Attribute,
     Literal,
     Node,
-    Step,
-    ingredients,
-    inputs_of,
-    method_call,
+    Operation,
     runtime_call,
 )
 
@@ -64,7 +61,7 @@ class _Kept:
 def read(
     trace: Trace, tx: Translator, owner: Variable, name: str, reader: str = "", *default: Variable
 ) -> Variable | None:
-    """An attribute, if it may be such state. `reader` is "getattr", "hasattr" or nothing."""
+    """Put off the read of an attribute, if it may be such state. `reader` names a builtin."""
     kept = trace.part(_Kept)
     if not kept.attributes and f".{name}" not in guess.flow_of(trace, tx).stored:
         return None
@@ -101,7 +98,7 @@ def read(
         if not guard_kind(trace, tx, owner, name, lambda it: getattr(it, name, absent)):
             return None
     step.example, step.is_inert, step.is_stateful = example, True, stored is not None
-    step.follows = trace.part(Writes).last_for(trace, tx, name)
+    trace.part(Writes).show(trace, tx, step)
     return record(trace, tx, step)
 
 
@@ -121,27 +118,25 @@ def guard_kind(
 
 
 def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
-    """STORE_ATTR. Dynamo would trace `Module.__setattr__`, which looks at the value."""
+    """Carry out STORE_ATTR, because `Module.__setattr__` would look at the value."""
     value, owner = map(unwrap, tx.stack[-2:])
     is_logger = issubclass(type(real_value(owner)), logging.Logger)
     if not (_must_keep(trace, value) or is_logger) or not is_scalar(value):
         return False
     if not _may_keep(trace, owner, name):
         return False
-    owner, effects = owner.realize(), trace.output.side_effects
+    owner = owner.realize()
     is_function = type(real_value(owner)) is FunctionType
     if (is_logger or is_function) and guess.may_speculate(trace, tx):
         _keep(trace, tx, owner, name, value)  # Dynamo could not store it
-    elif effects.is_attribute_mutation(owner):
-        variables.store_field(effects, owner, name, value)
-    else:
+    elif not side_effects.store_field(trace.output, owner, name, value):
         return False
     tx.popn(2)
     return True
 
 
 def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variable | None:
-    """What Dynamo should store instead, if the plan takes care of this write."""
+    """Return what Dynamo should store instead, if the plan takes care of this write."""
     tx, value = trace.output.current_tx, unwrap(value)
     if is_in_whole_helper(trace) or not _must_keep(trace, value):
         return None
@@ -150,7 +145,7 @@ def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variabl
         is_conditional = trace.condition is not None and open_proofs(trace)[-1].is_older(owner)
         if not is_conditional or not is_a(owner, names.CellVariable):
             return None
-        earlier = guess.contents_of(trace.output.side_effects, owner)
+        earlier = side_effects.cell_contents(trace.output, owner)
         if earlier is None:
             return value
         test, trace.condition = trace.condition, None
@@ -163,23 +158,22 @@ def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variabl
 
 
 def finish(trace: Trace, tx: Translator) -> None:
-    """Called at the end of the graph, before Dynamo looks at what it must write back."""
-    kept, effects = trace.part(_Kept), trace.output.side_effects
+    """Take the writes that the plan makes out of Dynamo's table, once the graph ends."""
+    kept = trace.part(_Kept)
     if kept.first_writes:
         _deny_if_read_otherwise(trace, tx, kept)
-    for owner, fields in list(effects.store_attr_mutations.items()) if kept.markers else ():
-        if not variables.is_new(owner):
-            for name in [name for name, value in fields.items() if id(value) in kept.markers]:
-                del fields[name]
-            if not fields:
-                del effects.store_attr_mutations[owner]
+    table = side_effects.all_stored_fields(trace.output) if kept.markers else {}
+    stored = [
+        (owner, name) for owner in table if not variables.is_new(owner) for name in table[owner]
+    ]
+    for owner, name in [place for place in stored if id(_pending(trace, *place)) in kept.markers]:
+        side_effects.forget_field(trace.output, owner, name)
 
 
 def _deny_if_read_otherwise(trace: Trace, tx: Translator, kept: _Kept) -> None:
-    """An alias, a subclass or `__dict__` reaches the same value under the same name."""
-    effects = trace.output.side_effects
+    """Trace again if an alias, a subclass or `__dict__` may read a kept attribute."""
     held = [[*frame.stack, *frame.symbolic_locals.values()] for frame in frames_of(tx)]
-    stored = [*trace.part(Writes).changed, *effects.store_attr_mutations.values()]
+    stored = [*trace.changes, *side_effects.all_stored_fields(trace.output).values()]
     sources = [
         *guarded_sources(trace.output),
         *(v.source for v in variables.variables_in([held, stored])),
@@ -195,35 +189,33 @@ def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Varia
     kept, writes = trace.part(_Kept), trace.part(Writes)
     capture, condition = Capture(trace, tx, Purpose.VALUE), trace.condition
 
+    place = writes.attribute(owner, name)
+
     def write(new: Node) -> Step:
-        step = writes.change(tx, "keep", owner, name, new)
-        step.must_run, step.follows = True, writes.last_for(trace, tx, name)
+        step = Step(runtime_call("store", *place, new), path_for(tx, owner), must_run=True)
+        step.live_inputs = []
+        writes.show(trace, tx, step)
         return record(trace, tx, step).step
 
-    trace.condition = None
     pending = _pending(trace, owner, name)
-    if condition is not None and pending is not None and id(pending) not in kept.markers:
-        if not is_scalar(pending):
-            open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
-        else:
-            write(capture(pending))  # Dynamo is about to forget it
-    trace.condition = condition
+    if condition is not None and pending is not None and not is_scalar(pending):
+        open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
     new = capture(value)
     written = write(new)
     trace.condition = None
     if condition is None:
-        marker = Step(new, example=text.try_out(new))
+        marker = Step(new, example=try_out(new))
     else:
-        marker = Step(method_call(writes.rewind, "get", *written.value.parts()[1:-1]), written.path)
-        marker.is_stateful, marker.is_inert, marker.example = True, True, text.try_out(new)
+        is_global = is_a(owner, names.NewGlobalVariable)
+        now = Operation("[]", place[1:]) if is_global else Attribute(place[1], name)
+        marker = Step(now, written.path)
+        marker.is_stateful, marker.is_inert, marker.example = True, True, try_out(new)
         marker.objection = branches.objection(
             trace, f"sets `{name}`, which the program goes on to use"
         )
     result = record(trace, tx, marker)
     trace.condition = condition
-    writes.pending.pop((owner, name), None)
-    writes.shown[owner, name] = None
-    writes.names.add(name)
+
     kept.markers[id(result)] = result
     if not is_a(owner, names.CellVariable):
         kept.first_writes.setdefault(name, len(trace.steps))
@@ -233,9 +225,7 @@ def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Varia
 
 
 def _pending(trace: Trace, owner: Variable, name: str) -> Variable | None:
-    effects = trace.output.side_effects
-    tracked = effects.id_to_variable.get(id(real_value(owner)), unwrap(owner))
-    return effects.store_attr_mutations.get(tracked, {}).get(name)
+    return side_effects.stored_fields(trace.output, owner).get(name)
 
 
 def _must_keep(trace: Trace, value: Variable) -> bool:
@@ -243,6 +233,7 @@ def _must_keep(trace: Trace, value: Variable) -> bool:
 
 
 def is_scalar(value: Variable) -> bool:
+    """Return whether a value is known to be a number, a string or None."""
     if is_host(value):
         return value.step.refusal is None and type(value.step.example) in SCALARS
     is_constant = is_unrealized(value) or is_a(value, names.ConstantVariable)
@@ -250,7 +241,7 @@ def is_scalar(value: Variable) -> bool:
 
 
 def _may_keep(trace: Trace, owner: Variable, name: str) -> bool:
-    """Whether reading and setting this attribute runs no code, and it holds a plain value."""
+    """Return whether an attribute holds a plain value, and using it runs no code."""
     real: Any = real_value(owner)
     if (
         real is UNKNOWN

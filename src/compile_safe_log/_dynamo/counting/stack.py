@@ -17,6 +17,7 @@ from compile_safe_log._plan.stand_ins import original_name
 
 
 def traced_stack() -> tuple[Position, ...]:
+    """Return the frames of the instruction that Dynamo is tracing."""
     root = current_root()
     if root is None:
         return ()
@@ -24,6 +25,7 @@ def traced_stack() -> tuple[Position, ...]:
 
 
 def running_stack() -> tuple[Position, ...]:
+    """Return the program's frames that are running now."""
     positions = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals is not vars(names.eval_frame):

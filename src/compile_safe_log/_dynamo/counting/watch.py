@@ -36,6 +36,7 @@ def subscribe(listener: Listener) -> None:
 
 
 def unsubscribe(listener: Listener) -> None:
+    """Stop telling a listener about compilations."""
     with _lock:
         _listeners.remove(listener)
         if not _listeners:

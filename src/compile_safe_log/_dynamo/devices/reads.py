@@ -70,7 +70,7 @@ class BatchedReads(TorchFunctionMode):
                     self._batches.setdefault(key, []).append(entry)
 
     def release(self) -> None:
-        """A traceback that a handler keeps must not keep the tensors."""
+        """Let go of the tensors, which a traceback that a handler keeps must not hold."""
         self._batches.clear()
         self._holders.clear()
         self._in_memory.clear()
@@ -109,7 +109,7 @@ class BatchedReads(TorchFunctionMode):
         self._in_memory.setdefault(stamp[0], set()).add(entry)
 
     def _entry_of(self, tensor: object) -> _Entry | None:
-        """None unless the entry's values are still the tensor's."""
+        """Return a tensor's entry, if the entry's values are still the tensor's."""
         if (holder := self._holders.get(id(tensor))) is None:
             return None
         # The mode is not told of `set_`, nor of what another thread does.
@@ -130,7 +130,7 @@ class BatchedReads(TorchFunctionMode):
         return entry.host, entry.limits
 
     def _distrust(self, value: Any) -> None:
-        """Any other function may write to its operands, or make a view that is written later."""
+        """Mark the operands of a function that may write to them, or make a view."""
         if isinstance(value, (list, tuple, dict)):
             for item in value.values() if isinstance(value, dict) else value:
                 self._distrust(item)

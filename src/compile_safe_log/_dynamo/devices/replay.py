@@ -11,12 +11,13 @@ from compile_safe_log._dynamo.devices import hardware
 from compile_safe_log._dynamo.devices.reads import BatchedReads
 from compile_safe_log._dynamo.internals.lookup import missing
 from compile_safe_log._plan import runner
-from compile_safe_log._plan.device_notes import Notes, read_notes
+from compile_safe_log._plan.device_notes import DeviceNotes, read_notes
 
 _MOST_CALLS_NAMED = 20
 
 
 def run(plan: str, values: list[Any], later: list[Any] | None, notes_text: str) -> None:
+    """Run a plan, with its reads of the device batched."""
     notes = read_notes(notes_text)
     for place in notes.borrowed:
         value = values[place]
@@ -35,7 +36,7 @@ def run(plan: str, values: list[Any], later: list[Any] | None, notes_text: str) 
             reads.release()
 
 
-def _warn_of_capture(notes: Notes) -> None:
+def _warn_of_capture(notes: DeviceNotes) -> None:
     lines = list(notes.calls[:_MOST_CALLS_NAMED])
     if rest := len(notes.calls) - len(lines):
         lines.append(f"and {rest} more")

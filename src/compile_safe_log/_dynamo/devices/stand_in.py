@@ -48,7 +48,7 @@ def _flat(values: Sequence[Any]) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def counting_reads(device: str) -> Iterator[list[int]]:
-    """The size of each read that plans make. Code must be compiled and run inside the block."""
+    """Yield the size of each read that plans make. Compile and run inside the block."""
     counter, run = ReadCounter(), replay.run
 
     def counted(*arguments: Any) -> None:

@@ -17,6 +17,7 @@ _DTYPES = frozenset(
 
 
 def can_transfer(value: object) -> bool:
+    """Return whether a value is a plain, dense tensor that can be packed with others."""
     if type(value) is not torch.Tensor or names.is_functorch_wrapped_tensor(value):
         return False
     is_dense = value.layout is torch.strided and not value.is_nested
@@ -43,12 +44,12 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def print_limits() -> tuple[float, int]:
-    """The most elements that are printed whole, and how many are shown at each edge of more."""
+    """Return the most elements that are printed whole, and how many at each edge of more."""
     return names.print_options.threshold, names.print_options.edgeitems
 
 
 def shown_part(tensor: torch.Tensor) -> torch.Tensor:
-    """The edges that printing shows, with one element between them to stand for the dots."""
+    """Return the edges that printing shows, with one element between them for the dots."""
     most, edge = print_limits()
     for dim, length in enumerate(tensor.shape if tensor.numel() > most else ()):
         if length > 2 * edge + 1:
@@ -58,7 +59,7 @@ def shown_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def text_of(tensor: torch.Tensor, shown: torch.Tensor) -> str:
-    """`repr(tensor)`. PyTorch adds the device and the dtype, and reads no element to do so."""
+    """Return `repr(tensor)`, with the elements taken from `shown`."""
     most, edge = print_limits()
     if shown.shape != tensor.shape:  # widen the dots until PyTorch leaves them out again
         dim = next(dim for dim in range(shown.ndim) if shown.size(dim) != tensor.size(dim))

@@ -39,12 +39,14 @@ class Junctions:
         self._arms: dict[int, Arms] = {}
 
     def rank(self, index: int, came_from: int) -> Rank:
+        """Return the rank of a way that has reached an instruction."""
         if index <= came_from and index in self._loop_ends:  # wait for the rest of this turn
             return self._loop_ends[index] + 0.5, index
         twin = self._twins[index]
         return math.inf if self._code[twin].opname.startswith("RETURN_") else twin, twin
 
     def arms(self, jump: int) -> Arms:
+        """Return what the arms of a conditional jump read and do."""
         if jump not in self._arms:
             self._arms[jump] = self._find_arms(jump)
         return self._arms[jump]
@@ -95,7 +97,7 @@ class Junctions:
 
     @functools.cached_property
     def _loop_ends(self) -> dict[int, int]:
-        """The last jump back to each instruction that one goes back to."""
+        """Return the last jump back to each instruction that one goes back to."""
         jumps = ((index, self._following(index)) for index in range(len(self._code)))
         return {ways[-1]: index for index, ways in jumps if ways and ways[-1] <= index}
 

@@ -36,7 +36,7 @@ class Evidence(enum.IntEnum):
 
 
 def is_log_call(name: DottedName, look_up: Callable[[str], Any]) -> bool:
-    """Whether calling this is itself logging, rather than something that may log on its way."""
+    """Return whether calling this is itself logging, and not something that may log."""
     receiver, value = resolve(name, look_up)
     while issubclass(type(value), functools.partial):
         value = value.func
@@ -51,7 +51,7 @@ def is_log_call(name: DottedName, look_up: Callable[[str], Any]) -> bool:
 
 
 def resolve(name: DottedName, look_up: Callable[[str], Any]) -> tuple[Any, Any]:
-    """What a dotted name stands for, and its owner, found without running code of the user's."""
+    """Return the owner and the value of a dotted name, with no code of the user's run."""
     receiver, value = UNKNOWN, look_up(name[0])
     for attribute in name[1:]:
         receiver = value
@@ -70,6 +70,7 @@ class Scales:
     def of_names(
         self, names: Iterable[DottedName], look_up: Callable[[str], Any], depth: int = 0
     ) -> Evidence:
+        """Return the best evidence that calling one of these names logs."""
         best = Evidence.NONE
         for name in names:
             if (best := max(best, self._of_name(name, look_up, depth))) is Evidence.CERTAIN:
@@ -77,6 +78,7 @@ class Scales:
         return best
 
     def of_callable(self, target: Any, receiver: Any = UNKNOWN, depth: int = 0) -> Evidence:
+        """Return the evidence that calling a function logs."""
         if type(target) is MethodType:
             target, receiver = target.__func__, target.__self__
         elif issubclass(type(target), (functools.partial, functools.partialmethod)):

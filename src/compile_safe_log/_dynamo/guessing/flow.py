@@ -59,12 +59,12 @@ class Flow:
 
     @functools.cached_property
     def filled(self) -> set[DottedName]:
-        """The containers of which it sets an item."""
+        """Return the containers of which it sets an item."""
         stores = (index for index, item in enumerate(self.code) if item.opname == "STORE_SUBSCR")
         return {name for index in stores for name in dotted_names(self.container_of(index))}
 
     def uses(self, starts: Iterable[int]) -> Uses:
-        """All that becomes of the results of the instructions at `starts`."""
+        """Return all that becomes of the results of the instructions at `starts`."""
         total, queue = Uses(), list(starts)
         seen: set[str] = set()
         while queue and not total.is_other:
@@ -78,7 +78,7 @@ class Flow:
         return total
 
     def statement_start(self, end: int, first: int) -> int:
-        """Where the statement begins that ends at `end`, and is known to reach back to `first`."""
+        """Return the start of the statement that spans at least `first` to `end`."""
         while first and self.lines[first - 1] >= self.lines[end]:
             if self.code[first - 1].opname.startswith(("POP_TOP", "RETURN", "RESUME")):
                 break
@@ -86,6 +86,7 @@ class Flow:
         return first
 
     def keeps_tested_value(self, jump: int) -> bool:
+        """Return whether a jump leaves its test on the stack, as `a or b` does."""
         return self._copies_for_test(jump - 1) or self._copies_for_test(jump - 2)
 
     def _copies_for_test(self, index: int) -> bool:
@@ -94,7 +95,7 @@ class Flow:
         return is_copy and next((n for n in following if n != "TO_BOOL"), "").startswith("POP_JUMP")
 
     def _follow(self, start: int) -> Uses:
-        """How the statement ends that a value is part of."""
+        """Return how the statement ends that a value is part of."""
         index, top, position = start + 1, 0, 0
         for _ in self.code:
             if index == len(self.code):
@@ -159,7 +160,7 @@ class Flow:
         return Uses(is_passed=True, names=names)
 
     def _operand_start(self, index: int, count: int) -> int:
-        """Where the code begins that pushes the top `count` operands of an instruction."""
+        """Return where the code begins that pushes the top `count` operands of an instruction."""
         while index and count > 0:
             index -= 1
             count -= stack_effect(self.code[index])
@@ -170,7 +171,7 @@ class Flow:
         return load.opname == "LOAD_GLOBAL" and len(self.loads[load.argval]) == 1
 
     def container_of(self, store: int) -> Sequence[Instruction]:
-        """The instructions that name the container of which an item is set."""
+        """Return the instructions that name the container of which an item is set."""
         # In `d[k] += v` the container is pushed before the value, not after it.
         first = end = self._operand_start(store, 3 if self._is_augmented(store) else 2)
         while self.code[end + 1].opname == "LOAD_ATTR":
@@ -181,7 +182,7 @@ class Flow:
         return self.code[store - 1].opname in ("SWAP", "ROT_THREE")
 
     def _item(self, start: int, store: int) -> Uses:
-        """A statement that sets an item."""
+        """Return the uses of a value in a statement that sets an item."""
         loads = self.container_of(store)
         if loads[-1].opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
             name = variable_name(loads[-1])
@@ -193,10 +194,12 @@ class Flow:
 
 
 def variable_name(item: Instruction) -> str:
+    """Return the name that an instruction loads or stores. An attribute's begins with a dot."""
     return f".{item.argval}" if item.opname.endswith("_ATTR") else item.argval
 
 
 def stack_effect(item: Instruction, jump: bool = False) -> int:
+    """Return how many values an instruction adds to the stack."""
     try:
         return dis.stack_effect(item.opcode, item.arg or 0, jump=jump)
     except ValueError:  # it takes no argument

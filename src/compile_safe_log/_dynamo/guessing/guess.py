@@ -9,13 +9,14 @@ from typing import Any
 from compile_safe_log._dynamo.guessing.arms import Junctions
 from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales, resolve
 from compile_safe_log._dynamo.guessing.flow import Flow, Uses
-from compile_safe_log._dynamo.internals import names, variables
-from compile_safe_log._dynamo.internals.protocols import SideEffects, Translator, Variable
+from compile_safe_log._dynamo.internals import names, side_effects, variables
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, parent_of
 from compile_safe_log._dynamo.internals.variables import field, is_a, real_value, unwrap
-from compile_safe_log._dynamo.tracing.call_stack import site_of
+from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import dotted_names_in
@@ -30,6 +31,7 @@ class _Functions(dict[int, tuple[CodeType, Flow, Junctions]]):
 
 
 def flow_of(trace: Trace, tx: Translator) -> Flow:
+    """Return the flow of values in the function that is being traced."""
     functions = trace.part(_Functions)
     if id(tx.f_code) not in functions:
         flow = Flow(tx.instructions)
@@ -38,6 +40,7 @@ def flow_of(trace: Trace, tx: Translator) -> Flow:
 
 
 def junctions_of(trace: Trace, tx: Translator) -> Junctions:
+    """Return the branches of the function that is being traced."""
     flow_of(trace, tx)
     return trace.part(_Functions)[id(tx.f_code)][2]
 
@@ -45,17 +48,16 @@ def junctions_of(trace: Trace, tx: Translator) -> Junctions:
 def may_speculate(
     trace: Trace, tx: Translator, evidence: Evidence = Evidence.CERTAIN, *, is_common: bool = False
 ) -> bool:
-    """`is_common` marks operations, such as arithmetic on sizes, that models are full of."""
+    """Return whether to put this instruction off. Models are full of `is_common` ones."""
     memory = trace.memory
     needed = Evidence.LIKELY if is_common else Evidence.WEAK
-    if (
-        memory.restarted_before_any_log_call and not trace.has_logged
-    ):  # code that never logs is traced twice at most
+    # Code that never logs is traced twice at most.
+    if memory.restarted_before_any_log_call and not trace.has_logged:
         needed = Evidence.CERTAIN
     limit = _RESTARTS_BEFORE_CAUTION if is_common else _RESTARTS_BEFORE_GIVING_UP
     if evidence < needed or memory.restarts >= limit:
         return False
-    if memory.denied and site_of(tx) in memory.denied:
+    if trace.has_verdict(Verdict.USED, tx):
         return False
     trace.has_doubt |= evidence < Evidence.CERTAIN
     return True
@@ -64,7 +66,7 @@ def may_speculate(
 def for_value(
     trace: Trace, tx: Translator, *, is_common: bool = False, may_be_tested: bool = True
 ) -> Evidence:
-    """That the result of the instruction which is being traced is only logged."""
+    """Return how likely it is that the current instruction's result is only logged."""
     if trace.condition is not None and not is_common:
         return Evidence.CERTAIN
     best = Evidence.NONE
@@ -87,9 +89,21 @@ def for_value(
     return best
 
 
+def is_inside_logging(trace: Trace, tx: Translator) -> bool:
+    """Return whether the current instruction seems to serve nothing but a log call."""
+    called = (trace.calling.get(frame) for frame in frames_of(tx))
+    is_loggers = any(
+        _is_leaf(function)
+        or leaves.factory_family(real_value(function))
+        or (is_method(function) and leaves.logger_under(receiver_value(function.receiver)))
+        for function in filter(None, called)
+    )
+    return is_loggers or is_in_whole_helper(trace) or for_value(trace, tx) is Evidence.CERTAIN
+
+
 def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
-    """That the arms of a jump log, or choose a value that is logged."""
-    if (id(tx.f_code), jump + 1) in trace.memory.refused_branches:
+    """Return how likely it is that this `if` exists only for logging."""
+    if (Verdict.NATIVE_BRANCH, ((id(tx.f_code), jump + 1),)) in trace.verdicts:
         return Evidence.NONE
     arms = junctions_of(trace, tx).arms(jump)
     evidence = trace.part(Scales).of_names(arms.names, functools.partial(_look_up, tx))
@@ -104,12 +118,13 @@ def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
 
 
 def does_more(trace: Trace, tx: Translator, jump: int) -> bool:
+    """Return whether the arms of a jump seem to do more than log."""
     arms = junctions_of(trace, tx).arms(jump)
     return arms.leave or flow_of(trace, tx).uses(arms.results).is_other
 
 
 def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evidence:
-    """That calling it logs."""
+    """Return how likely it is that calling this variable logs."""
     if variable is None:
         return Evidence.NONE
     variable, scales = unwrap(variable), trace.part(Scales)
@@ -123,23 +138,18 @@ def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evi
 
 
 def is_filled_here(trace: Trace, tx: Translator, container: object) -> bool:
-    """Whether the function that is being traced seems to set an item of this container."""
+    """Return whether the function that is being traced seems to set an item of this container."""
     look_up = functools.partial(_look_up, tx)
     return any(resolve(name, look_up)[1] is container for name in flow_of(trace, tx).filled)
 
 
 def has_own_leaf(trace: Trace, tx: Translator, function: Variable) -> bool:
-    """Whether a function that the frame has made logs, other than through what it decorates."""
+    """Return whether a function that the frame made logs, apart from what it decorates."""
     likeness = _likeness(tx, function)
     for cell in likeness.__closure__ or ():
         if isinstance(cell.cell_contents, FunctionType):
             cell.cell_contents = None
     return trace.part(Scales).of_callable(likeness, depth=1) is Evidence.CERTAIN
-
-
-def contents_of(effects: SideEffects, cell: Variable) -> Variable | None:
-    stored = effects.store_attr_mutations.get(cell, {})
-    return stored.get("cell_contents", vars(cell).get("pre_existing_contents"))
 
 
 def _weigh(trace: Trace, tx: Translator, uses: Uses) -> Evidence:
@@ -170,9 +180,9 @@ def _look_up(tx: Translator, name: str) -> Any:
 
 
 def _likeness(tx: Translator, variable: Variable | None, depth: int = 0) -> Any:
-    """The real value. For a function that the frame has made, one with the same code."""
+    """Return the real value, or for a function that the frame made, one with its code."""
     if variable is not None and is_a(variable, names.CellVariable):
-        variable = contents_of(tx.output.side_effects, variable)
+        variable = side_effects.cell_contents(tx.output, variable)
     if variable is None or not is_a(variable, names.NestedUserFunctionVariable) or depth > 1:
         return UNKNOWN if variable is None else real_value(variable)
     function: Any = variable

@@ -47,9 +47,11 @@ class Finder:
     last: tuple[int, ...] = (99,)
 
     def since(self, *release: int) -> Finder:
+        """Return a finder for names that exist from a release on."""
         return dataclasses.replace(self, first=release)
 
     def until(self, *release: int) -> Finder:
+        """Return a finder for names that exist up to a release."""
         return dataclasses.replace(self, last=release)
 
     def __call__(self, path: str, members: str = "") -> Any:
@@ -67,7 +69,7 @@ class Finder:
         return found
 
     def member(self, owners: Any, names: str) -> str:
-        """The one of `names`, joined by "|", that a class or its instances have. Else ""."""
+        """Return the one of `names`, joined by "|", that a class or its instances have, or ""."""
         owners = owners if isinstance(owners, tuple) else (owners,)
         if owners[0] is Absent:
             return ""
@@ -76,11 +78,12 @@ class Finder:
         return found
 
     def mention(self, owner: Any, method: str, name: str) -> None:
-        """A method must still use an attribute that the package sets for it."""
+        """Check that a method still uses an attribute on which the package relies."""
         if owner is not Absent:
             self._note(f"{owner.__name__}.{method}:{name}", name in _names(owner, method))
 
     def place(self, owner: Any, name: str, parameters: str = "") -> Place:
+        """Return a function to patch, with the parameters that it must begin with."""
         return Place(owner, self.member(owner, name), tuple(parameters.split()))
 
     def _note(self, path: str, is_found: bool) -> None:

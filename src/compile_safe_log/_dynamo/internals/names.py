@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import inspect
 
+import torch
+
 from compile_safe_log._dynamo.internals import protocols
 from compile_safe_log._dynamo.internals.lookup import Finder
 
@@ -19,7 +21,8 @@ InliningInstructionTranslator = _core(".symbolic_convert:InliningInstructionTran
 SpeculationLog = _core(".symbolic_convert:SpeculationLog", "clear")
 OutputGraph = _core(".output_graph:OutputGraph")
 SubgraphTracer = _core(".output_graph:SubgraphTracer")
-SideEffects = _core(".side_effects:SideEffects")
+SideEffects = _core(".side_effects:SideEffects", "id_to_variable store_attr_mutations tensor_hooks")
+_core(".side_effects:SideEffects", "output_graph_weakref is_attribute_mutation")
 PyCodegen = _core(".codegen:PyCodegen")
 Instruction = _core(".bytecode_transformation:Instruction")
 create_instruction = _core(".bytecode_transformation:create_instruction")
@@ -33,7 +36,6 @@ PACKAGE = _core.since(2, 9).member(OutputGraph, "package")
 GENERIC_CONTEXTS = _core.since(2, 9).member(
     InstructionTranslatorBase, "active_generic_context_managers"
 )
-BUILT_VARIABLES = _core.member(OutputGraph, "variable_tracker_cache")
 STORE_IN_DICT = _core.since(2, 13).member(SideEffects, "store_instance_dict_attr")
 unpack_iterable = _core.since(2, 13)(".utils:unpack_iterable")
 skip_code = _core(".eval_frame:skip_code")
@@ -55,6 +57,8 @@ UncapturedHigherOrderOpError = _core(".exc:UncapturedHigherOrderOpError")
 AttrSource = _core(".source:AttrSource", "make_guard name member")
 GetItemSource = _core(".source:GetItemSource", "base index")
 LocalSource = _core(".source:LocalSource")
+NumpyTensorSource = _core(".source:NumpyTensorSource")
+_core(".source:SyntheticLocalSource", "local_name")
 TypeSource = _core(".source:TypeSource")
 _core("torch._guards:Guard", "originating_source")
 _core(".source:GlobalSource", "global_name")
@@ -100,9 +104,6 @@ HashableTracker = _core(
     ".variables.hashable:HashableTracker|.variables:ConstDictVariable._HashableTracker", "vt"
 )
 DefaultDictVariable = _core(".variables:DefaultDictVariable", "default_factory")
-DictKeySetVariable = _core.since(2, 9)(
-    ".variables.sets:DictKeySetVariable|.variables.dicts:DictKeySetVariable"
-)
 DictViewVariable = _core(".variables.dicts:DictViewVariable|.variables.dicts:DictView", "dv_dict")
 IteratorVariable = _core(".variables.iter:IteratorVariable")
 ListIteratorVariable = _core(".variables.lists:ListIteratorVariable")
@@ -161,6 +162,8 @@ StreamContextVariable = _core(".variables:StreamContextVariable")
 StreamVariable = _core(".variables:StreamVariable")
 _core.until(2, 9).member(VariableTracker, "force_unpack_var_sequence")
 
+MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+
 # Tensors and graphs.
 OpOverload = _core("torch._ops:OpOverload", "_schema")
 OpOverloadPacket = _core("torch._ops:OpOverloadPacket", "overloads")
@@ -171,7 +174,8 @@ set_grad_enabled = _core("torch._C:_set_grad_enabled")
 _core("torch:UntypedStorage", "_cdata")
 _core("torch.fx:Node", "_erased")
 _core(".variables.builder:GraphArg", "example source")
-_core.mention(_core(".variables.builder:VariableBuilder"), "wrap_tensor", "GraphArg")
+VariableBuilder = _core(".variables.builder:VariableBuilder", "tx source")
+_core.mention(VariableBuilder, "wrap_tensor", "GraphArg")
 SUBGRAPH_OPERATOR = _core.member(SubgraphTracer, "source_target|source_fn_stack")
 SUBGRAPH_DESCRIPTION = _core.since(2, 13).member(SubgraphTracer, "description")
 
@@ -179,7 +183,6 @@ for _protocol, _classes in {
     protocols.Variable: (VariableTracker,),
     protocols.Instruction: (Instruction,),
     protocols.Tracer: (SubgraphTracer,),
-    protocols.SideEffects: (SideEffects,),
     protocols.Output: (OutputGraph,),
     protocols.Translator: (InstructionTranslator,),
     protocols.Codegen: (PyCodegen,),
@@ -198,17 +201,29 @@ LOAD_ATTRIBUTE = _core.place(InstructionTranslatorBase, "_load_attr", "self")
 CALL_WRAPPER = _core.place(WrapperUserFunctionVariable, "call_function", "self tx args kwargs")
 STORE_ATTRIBUTE = _core.place(SideEffects, "store_attr", "self item name value")
 MUTATION = _core.place(SideEffects, "mutation", "self var")
-COPY_EFFECTS = _core.place(SideEffects, "clone", "self")
+BUILD_VARIABLE = _core.place(VariableBuilder, "__call__", "self value")
+_shapes = _core("torch.fx.experimental.symbolic_shapes:ShapeEnv")
+_core.mention(_shapes, "_init", "guards")
+_core.mention(_shapes, "_init", "num_deferred_runtime_asserts")
 
 # The other seams, and the features that are not seams.
 CONVERT_FRAME = _guards.place(
-    _guards(".convert_frame:ConvertFrameAssert"), "__call__", "self frame cache_entry hooks"
+    _guards(".convert_frame:ConvertFrameAssert"),
+    "__call__",
+    "self frame cache_entry hooks frame_state",
 )
+EXCEEDS_LIMIT = _guards.place(
+    _guards(".convert_frame"), "exceeds_recompile_limit|exceeds_cache_size_limit", "cache_size"
+)
+VERSION_COUNT = _guards.member(
+    _guards(".cache_size:CacheSizeRelevantForFrame"), "num_cache_entries_with_same_id_matched_objs"
+)
+_guards(".guards:GuardManagerWrapper", "check_verbose")
 Finder("opcodes").member(InstructionTranslatorBase, "dispatch_table")
 livevars_analysis = Finder("branches")(".bytecode_analysis:livevars_analysis")
 NullVariable = Finder("branches")(".variables.misc:NullVariable")
 IS_COMPILING = [Finder("branches")(path) for path in (":is_compiling", "torch._utils:is_compiling")]
-cache_entries = Finder("branches")(".eval_frame:_debug_get_cache_entry_list")
+cache_entries = _guards(".eval_frame:_debug_get_cache_entry_list")
 
 _closures = Finder("closures")
 LOAD_CELL = _closures.place(SideEffects, "load_cell", "self cellvar")

@@ -99,5 +99,6 @@ class Patches:
         self._undo.append(undo)
 
     def undo(self) -> None:
+        """Remove the patches, the newest first."""
         while self._undo:
             self._undo.pop()()

@@ -56,20 +56,6 @@ class Tracer(Protocol):
     parent: Tracer | None
 
 
-class SideEffects(Protocol):
-    """The frame's changes to Python objects, which are written back after the graph."""
-
-    id_to_variable: dict[int, Variable]
-    store_attr_mutations: dict[Variable, dict[str, Variable]]
-    keepalive: list[object]
-    tensor_hooks: dict[int, object]
-
-    def output_graph_weakref(self) -> Output: ...
-    def store_attr(self, item: Variable, name: str, value: Variable) -> None: ...
-    def is_attribute_mutation(self, item: Variable) -> bool: ...
-    def is_empty(self) -> bool: ...
-
-
 class Output(Protocol):
     """All that the tracing of one frame produces."""
 
@@ -78,15 +64,19 @@ class Output(Protocol):
     current_tracer: Tracer
     tracers: list[Tracer]
     graph: Graph
-    side_effects: SideEffects
+    side_effects: Any  # for the module `side_effects` alone
     nn_modules: dict[str, Any]
     random_calls: list[object]
     should_exit: bool
     guards: Any
+    shape_env: Any
+
+    pregraph_bytecode: list[Instruction]
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any) -> Proxy: ...
     def remove_node(self, node: Any) -> None: ...
     def new_var(self, name: str) -> str: ...
+    def synthetic_graph_input(self, function: Any, args: tuple[()]) -> Variable: ...
 
 
 class Translator(Protocol):
@@ -132,3 +122,4 @@ class Codegen(Protocol):
     def create_load(self, name: str) -> Instruction: ...
     def create_store(self, name: str) -> Instruction: ...
     def create_load_const_unchecked(self, value: object) -> Instruction: ...
+    def get_instructions(self) -> list[Instruction]: ...

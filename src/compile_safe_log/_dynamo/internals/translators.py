@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,46 +20,58 @@ from compile_safe_log._dynamo.internals.variables import field, is_a
 
 
 def parent_of(tx: Translator) -> Translator | None:
+    """Return the translator of the frame into which this one is inlined."""
     return vars(tx).get("parent")
 
 
 def frames_of(tx: Translator | None) -> Iterator[Translator]:
-    """The translator of each inlined frame, the innermost first."""
+    """Yield the translator of each inlined frame, the innermost first."""
     while tx is not None:
         yield tx
         tx = parent_of(tx)
 
 
 def current_root() -> Translator | None:
-    """The translator of the frame that this thread is tracing."""
+    """Return the translator of the frame that this thread is tracing."""
     try:
         return names.InstructionTranslator.current_tx()  # type: ignore[no-any-return]
     except AttributeError:
         return None
 
 
+def is_star_argument(variable: Variable) -> bool:
+    """Return whether this is the compiled function's `*args` or `**kwargs`, which hold no state."""
+    root, name = current_root(), getattr(variable.source, "local_name", "")
+    return root is not None and name in inspect.getargs(root.f_code)[1:]
+
+
 def is_exporting(tx: Translator) -> bool:
+    """Return whether the frame is traced for `torch.export`."""
     return tx.export or (releases.HAS_IS_EXPORTING and torch.compiler.is_exporting())
 
 
 def has_package(output: Output) -> bool:
-    """Whether the compiled code goes into a precompile package, for other processes to load."""
+    """Return whether the compiled code goes into a package for other processes to load."""
     return vars(output).get(names.PACKAGE) is not None
 
 
 def guarded_sources(output: Output) -> list[Source]:
-    """Dynamo guards on whatever it has looked at."""
+    """Return the sources that Dynamo has looked at, and so guards on."""
     return [guard.originating_source for guard in output.guards]
 
 
-def built_variables(output: Output) -> list[Variable]:
-    """Those that Dynamo has made for objects from outside."""
-    built = getattr(output, names.BUILT_VARIABLES)
-    return list(getattr(built, "cache", built).values())  # before 2.13, an object holds the dict
+def count_size_constraints(output: Output) -> int:
+    """Return how many guards and runtime assertions the trace has put on symbolic sizes."""
+    return len(output.shape_env.guards) + int(output.shape_env.num_deferred_runtime_asserts)
+
+
+def forbids_breaks(tx: Translator) -> bool:
+    """Return whether the instruction is under `error_on_graph_break`."""
+    return bool(vars(tx).get(names.ERROR_ON_BREAK))
 
 
 def contexts_of(tx: Translator) -> Iterator[Variable]:
-    """Each context manager that has been entered, in any inlined frame."""
+    """Yield each context manager that has been entered, in any inlined frame."""
     for frame in frames_of(tx):
         yield from vars(frame).get(names.GENERIC_CONTEXTS, ())
         yield from (
@@ -67,19 +80,19 @@ def contexts_of(tx: Translator) -> Iterator[Variable]:
 
 
 def handled_exception(tx: Translator) -> Variable | None:
-    """What `sys.exc_info()` would give."""
+    """Return what `sys.exc_info()` would give."""
     stacks = (vars(frame)[names.EXCEPTION_STACK] for frame in frames_of(tx))
     return next((stack[-1] for stack in stacks if len(stack)), None)
 
 
 def raised_exception(tx: Translator) -> Variable | None:
-    """The exception for which a handler is being looked for."""
+    """Return the exception for which a handler is being looked for."""
     if releases.HAS_EXCEPTION_STACK:
         return vars(tx)[names.EXCEPTION_STACK]._current_exception  # type: ignore[no-any-return]
     return handled_exception(tx)
 
 
 def operator_of(tracer: Tracer | None) -> Any:
-    """The higher-order operator that a subgraph is traced for."""
+    """Return the higher-order operator that a subgraph is traced for."""
     found = vars(tracer)[names.SUBGRAPH_OPERATOR]
     return (found[-1][1] if found else None) if isinstance(found, list) else found

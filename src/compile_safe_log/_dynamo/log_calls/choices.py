@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from compile_safe_log import _decisions, _state
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator
-from compile_safe_log._dynamo.internals.translators import frames_of, parent_of
+from compile_safe_log._dynamo.internals.translators import forbids_breaks, frames_of, parent_of
 from compile_safe_log._dynamo.internals.variables import unwrap
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
-from compile_safe_log._dynamo.tracing.call_stack import line_of, site_of
+from compile_safe_log._dynamo.tracing.call_stack import line_of
 from compile_safe_log._dynamo.tracing.guards import guard, guard_that
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
-from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy.families import SYNONYMS
@@ -27,7 +28,7 @@ from compile_safe_log._settings.mode_rules import known_names
 
 
 def mode_of(trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str = "") -> Choice:
-    """Raises Refusal if the call is left to PyTorch."""
+    """Return the mode of a call. Raise Refusal if it is left to PyTorch."""
     rules = trace.rules
     source = None if target.receiver is None else target.receiver.source
     guard(trace, source, "TYPE_MATCH")
@@ -47,23 +48,26 @@ def mode_of(trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str
         leaf.family,
         _rule_names(trace, tx, target, leaf, level),
         logger_name,
-        must_compile=trace.is_one_graph or bool(vars(tx).get(names.ERROR_ON_BREAK)),
+        must_compile=trace.is_one_graph or forbids_breaks(tx),
         ignored_by_torch=is_ignored(leaf.function, leaf.receiver),
     )
     trace.has_logged = True
+    trace.must_compile |= forbids_breaks(tx)
     for proof in open_proofs(trace):
         proof.outcomes.add(choice.mode)
     if choice.mode == "native":
         _decisions.publish(decision_at(tx, leaf.label, choice))
         raise Refusal(choice.why, choice.advice)
     site = site_of(tx)
-    for start in range(1, len(site) + 1) if trace.memory.refused else ():
-        if refusal := trace.memory.refused.get(site[start:]):  # a helper around it was refused
+    for start in range(len(site) + 1) if trace.verdicts else ():
+        if refusal := trace.verdicts.get((Verdict.NATIVE, site[start:])):
             raise publish_refusal(tx, leaf.label, refusal)
+    trace.call_sites.append(site)
     return choice
 
 
 def decision_at(tx: Translator, label: str, choice: Choice) -> _decisions.Decision:
+    """Return the decision on a call, placed at the program's own line."""
     frame = next((f for f in frames_of(tx) if not _is_in_library(f)), tx)
     code = frame.f_code
     return _decisions.Decision(
@@ -72,12 +76,13 @@ def decision_at(tx: Translator, label: str, choice: Choice) -> _decisions.Decisi
 
 
 def publish_refusal(tx: Translator, label: str, refusal: Refusal) -> Refusal:
+    """Tell the observers why a call is left to PyTorch, and return the refusal."""
     _decisions.publish(decision_at(tx, label, Choice("native", refusal.why, refusal.advice)))
     return refusal
 
 
 def is_ignored(function: object, receiver: object) -> bool:
-    """Whether the user, or DeepSpeed, has told PyTorch to ignore this callable."""
+    """Return whether the user, or DeepSpeed, has told PyTorch to ignore this callable."""
     ignored = getattr(names.config, names.IGNORED_FUNCTIONS)
     with contextlib.suppress(TypeError):  # it cannot be hashed
         return (bool(ignored) and function in ignored) or any(
@@ -90,7 +95,7 @@ def is_ignored(function: object, receiver: object) -> bool:
 def _rule_names(
     trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str
 ) -> Sequence[str]:
-    """The helpers that the call is under, the outermost first, and then the leaf's own names."""
+    """Return the helpers above a call, the outermost first, then the leaf's own names."""
     own = list(leaf.rule_names)
     if not (trace.rules.by_name or trace.rules.excluded):
         return own

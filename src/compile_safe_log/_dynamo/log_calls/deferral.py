@@ -8,6 +8,7 @@ import logging
 
 from compile_safe_log import _state
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
+from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, handled_exception
@@ -16,24 +17,14 @@ from compile_safe_log._dynamo.log_calls import hazards, questions, writers
 from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import backward, regions
-from compile_safe_log._dynamo.tracing import call_stack
+from compile_safe_log._dynamo.tracing import call_stack, previews
 from compile_safe_log._dynamo.tracing.guards import guard, guard_not_shadowed
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
 from compile_safe_log._dynamo.tracing.speculative import HostValue, constant_value, is_host, record
+from compile_safe_log._dynamo.tracing.steps import Input, Refused, Step, refusal_in
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan import previews
-from compile_safe_log._plan.nodes import (
-    UNKNOWN,
-    Attribute,
-    Call,
-    Input,
-    Literal,
-    Node,
-    Refused,
-    Step,
-    refusal_in,
-    runtime_call,
-)
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._plan.nodes import UNKNOWN, Attribute, Call, Literal, Node, runtime_call
 from compile_safe_log._policy import bytecode, refusals, sinks
 from compile_safe_log._policy.families import DEFERRED, LOGGING, WARNINGS
 from compile_safe_log._policy.leaves import Leaf
@@ -50,14 +41,14 @@ class DeferredResultError(names.TorchRuntimeError):  # type: ignore[misc]
 
 
 def trace_call(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> Variable:
-    """The call's result. Raises Refusal if the call is left to PyTorch."""
+    """Defer or drop a call, and return its result. Raise Refusal to leave it to PyTorch."""
     choice = mode_of(trace, tx, target, leaf, _level_name(trace, target, leaf))
     _guard_identity(trace, target, leaf)
     returns_none = _returns_none(leaf)
     result = None
     try:
         writers.check_arguments(target, leaf)
-        if not returns_none and call_stack.site_of(tx) in trace.memory.denied:
+        if not returns_none and trace.has_verdict(Verdict.USED, tx):
             raise _result_is_used(tx, leaf, returns_none)
         if choice.mode == "drop":
             # Else a frame with no tensor work would be skipped, run eagerly, and log.
@@ -78,14 +69,13 @@ def trace_call(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> Vari
 
 
 def discard(trace: Trace, target: Target) -> None:
+    """Mark the tensor work for a call that is not made, so that it can be removed."""
     for item in variables.variables_in([target.args, target.kwargs]):
         if is_a(item, names.TensorVariable, names.SymNodeVariable):
             trace.spare_nodes.append(item.as_proxy().node)
 
 
-def add_call(
-    trace: Trace, tx: Translator, step: Step, depth: int, target: Target, leaf: Leaf | None
-) -> HostValue:
+def add_call(trace: Trace, tx: Translator, step: Step, depth: int) -> HostValue:
     """Put a call in the plan. It may look `depth` frames up the stack."""
     if refusal := refusal_in(step.value, *filter(None, [step.handling])):
         raise refusal
@@ -98,7 +88,7 @@ def add_call(
         step.outer_frames = max(0, depth - len(step.path))
     is_in_backward = regions.is_in_backward(trace, tx)
     if not is_in_backward:
-        hazards.show_state(trace, tx, step, target, leaf)
+        trace.part(Writes).show(trace, tx, step)
     result = record(trace, tx, step)
     if is_in_backward and not is_in_whole_helper(trace):
         backward.run_in_graph(trace, tx, step)
@@ -106,7 +96,7 @@ def add_call(
 
 
 def exception_in_hand(capture: Capture) -> Node | None:
-    """What `sys.exc_info()` must give during the call."""
+    """Return what `sys.exc_info()` must give during the call."""
     if "exceptions" not in _state.seams:
         if any(bytecode.has_except(frame.f_code) for frame in frames_of(capture.tx)):
             raise refusals.needs_seam("a call that may log the exception being handled")
@@ -127,7 +117,7 @@ def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
 
 
 def _level_name(trace: Trace, target: Target, leaf: Leaf) -> str:
-    """`log(logging.WARNING, ...)` also answers to the rules for `warning`."""
+    """Return the level of a call such as `log(WARNING, ...)`, as rules name it."""
     has_rules = trace.rules.by_name or trace.rules.excluded
     if has_rules and leaf.family.levels and (given := target.argument("level")):
         return dict(leaf.family.levels).get(constant_value(given), "")
@@ -201,18 +191,18 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     if "stack_info" in kwargs and leaf.logger is not None:
         step.context = runtime_call("eager_stack", receiver or Input(real=leaf.logger))
     writers.note_call(trace, tx, step, target, leaf)
-    return add_call(trace, tx, step, depth, target, leaf)
+    return add_call(trace, tx, step, depth)
 
 
 def _receiver(capture: Capture, receiver: Variable, leaf: Leaf) -> Node:
-    """A library's logger is known to read no tensor through itself."""
+    """Capture a call's receiver. A library's logger reads no tensor through itself."""
     if real_value(receiver) is UNKNOWN or receiver.source is None:
         return capture(receiver)
     return reference(capture.trace, leaf.receiver, receiver.source, is_live=False)
 
 
 def _handling(capture: Capture, leaf: Leaf, kwargs: dict[str, Node]) -> Node | None:
-    """The exception in whose `except` block the call must run. A stdlib call is just handed it."""
+    """Return the exception that the call must see. A stdlib call is just handed it."""
     if not leaf.family.looks_at_caller or leaf.family is WARNINGS:
         return None
     wanted = kwargs.get("exc_info", Literal(leaf.name == "exception"))
@@ -228,7 +218,7 @@ def _handling(capture: Capture, leaf: Leaf, kwargs: dict[str, Node]) -> Node | N
 
 
 def _frames_seen(target: Target, leaf: Leaf) -> int:
-    """How far up the stack the call may look."""
+    """Return how far up the stack the call may look."""
     if not leaf.family.looks_at_caller:
         return 0
     if "stack_info" in target.kwargs or "skip_file_prefixes" in target.kwargs:

@@ -18,14 +18,12 @@ from compile_safe_log._dynamo.log_calls import (
     deferral,
     helpers,
     questions,
-    stale_reads,
     targets,
     writers,
 )
 from compile_safe_log._dynamo.log_calls.choices import is_ignored
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.messages import functions
-from compile_safe_log._dynamo.tracing.call_stack import site_of
 from compile_safe_log._dynamo.tracing.speculative import (
     MethodReference,
     constant_value,
@@ -33,7 +31,8 @@ from compile_safe_log._dynamo.tracing.speculative import (
     is_method,
     receiver_value,
 )
-from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import LRU_CACHE_WRAPPER
@@ -50,14 +49,14 @@ def call(
     kwargs: dict[str, Variable],
     natively: LookUp,
 ) -> Variable | None:
-    """The result of the call if it is one of ours, else None. Raises Refusal if it would be."""
+    """Return the result of a call if it is ours, else None. Raise Refusal if it would be."""
     real = real_value(function)
     if (real is getattr or real is hasattr) and len(args) > 1 and not kwargs:
         found = _read_by_name(trace, tx, real.__name__, args, natively)
         return found or (_get_once(trace, tx, function, args, natively) if args[2:] else None)
     if real is vars and args:
         writers.note_read(trace, args[0], "__dict__")
-        stale_reads.check(trace, unwrap(args[0]), "__dict__")
+
     if is_method(function) and _is_kept(trace, tx, function.receiver, function.method_name):
         owner, name = function.receiver, function.method_name
         return None if kwargs else containers.call_method(trace, tx, owner, name, args)
@@ -74,12 +73,12 @@ def call(
 def attribute(
     trace: Trace, tx: Translator, owner: Variable, name: str, natively: LookUp
 ) -> Variable | None:
-    """The attribute if it is one of ours, else None."""
+    """Return the attribute if it is one of ours, else None."""
     owner, after = unwrap(owner), None
     writers.note_read(trace, owner, name)
     if is_host(owner) and (found := functions.read_field(trace, tx, owner, name)) is not None:
         return found
-    stale_reads.check(trace, owner, name)
+
     if is_a(owner, names.SuperVariable):
         owner, after = targets.behind_super(owner, name)
         if after is None:
@@ -125,7 +124,7 @@ def call_wrapper(
     kwargs: dict[str, Variable],
     natively: LookUp,
 ) -> Variable:
-    """A cached function that is called on the program's behalf: by a property, a partial, `map`."""
+    """Trace a cached function that a property, a partial or `map` calls."""
     target = targets.find(trace, tx, wrapper, args, kwargs)
     if target is None or type(target.function) is not LRU_CACHE_WRAPPER:
         return natively()
@@ -160,14 +159,13 @@ def _call_target(trace: Trace, tx: Translator, target: Target) -> Variable | Non
 def _get_once(
     trace: Trace, tx: Translator, function: Variable, args: list[Variable], natively: LookUp
 ) -> Variable:
-    """Given a default, Dynamo traces a property twice: first to learn whether it raises."""
-    if (site := site_of(tx)) in trace.memory.needs_no_default:
+    """Trace `getattr` with a default so that a property, which Dynamo runs twice, logs once."""
+    if trace.has_verdict(Verdict.NO_DEFAULT, tx):
         return function.call_function(tx, args[:2], {})
     count = len(trace.decisions)
     result = natively()
     if len(trace.decisions) > count and unwrap(result) is not unwrap(args[2]):
-        trace.memory.needs_no_default.add(site)
-        trace.restart()
+        trace.restart_with(Verdict.NO_DEFAULT, [site_of(tx)])
     return result
 
 
@@ -185,8 +183,7 @@ def _read_by_name(
     owner, given, *default = map(unwrap, args)
     is_loggers = receiver_value(owner) is not UNKNOWN
     name = constant_value(given) if is_loggers else variables.literal_value(given)
-    if type(asked := real_value(given)) is str:
-        stale_reads.check(trace, owner, asked)
+
     if not isinstance(name, str):
         return None
     writers.note_read(trace, owner, name)
@@ -194,7 +191,7 @@ def _read_by_name(
         kept := state.read(trace, tx, owner, name, reader, *default)
     ):
         return kept
-    stale_reads.note_asked(trace, owner, name)
+
     return (
         attribute(trace, tx, owner, name, natively) if is_loggers and reader == "getattr" else None
     )

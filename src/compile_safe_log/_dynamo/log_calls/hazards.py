@@ -7,8 +7,7 @@ import sys
 
 from compile_safe_log import _state
 from compile_safe_log._dynamo.capture import exceptions
-from compile_safe_log._dynamo.capture.writes import Writes
-from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals import names, side_effects
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.internals.translators import contexts_of, frames_of
 from compile_safe_log._dynamo.internals.variables import is_a, real_value
@@ -16,15 +15,16 @@ from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing import call_stack
 from compile_safe_log._dynamo.tracing.guards import guard_that
-from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Step
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._policy import refusals, sinks
 from compile_safe_log._policy.families import WARNINGS
 from compile_safe_log._policy.leaves import Leaf, logger_under
 
 
 def check_place(trace: Trace, tx: Translator) -> None:
-    if refusal := trace.memory.refused.get(call_stack.site_of(tx)):
+    """Refuse a call in a place from which it cannot be moved to the end of the graph."""
+    if refusal := trace.verdicts.get((Verdict.CANNOT_DEFER, site_of(tx))):
         raise refusal
     if call_stack.is_in_returned_generator(tx):
         raise refusals.inside("in a generator that outlives the graph")
@@ -38,7 +38,7 @@ def check_place(trace: Trace, tx: Translator) -> None:
 
 
 def check_output(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> None:
-    """Dynamo cannot trace a read from a real stream, but it can from an object of the user's."""
+    """Refuse a call whose output the compiled code redirects, or could read."""
     if leaf.family is WARNINGS:
         is_caught = any(
             is_a(item, names.CatchWarningsCtxManagerVariable) for item in contexts_of(tx)
@@ -55,7 +55,7 @@ def check_output(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> No
 
 
 def check_raising(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> bool:
-    """Whether the call is inside a block that catches exceptions, and shows no sign of raising."""
+    """Return whether a `try` is around the call. Refuse it there if it may raise."""
     if not call_stack.may_catch(tx):
         return False
     places = [(frame.f_code.co_filename, call_stack.line_of(frame)) for frame in frames_of(tx)]
@@ -74,29 +74,9 @@ def check_raising(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> b
     return True
 
 
-def show_state(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Leaf | None) -> None:
-    """Have the call see the frame's changes, unless it is proved that it cannot look at them."""
-    writes = trace.part(Writes)
-    obstacle = writes.show(trace, tx)
-    step.follows = writes.last
-    if obstacle is None:
-        return
-    logger = None if leaf is None else leaf.logger
-    if (
-        logger is None
-        or step.live_inputs
-        or not trace.has_guards
-        or not sinks.runs_no_user_code(logger)
-    ):
-        raise obstacle
-    source = None if target.receiver is None else target.receiver.source
-    claim = "its records meet no filter, handler or formatter of the user's"
-    guard_that(trace, source, logger, claim, lambda it: sinks.runs_no_user_code(logger_under(it)))  # type: ignore[arg-type]
-
-
 def _sets(trace: Trace, *wanted: str) -> bool:
     return any(
         is_a(owner, names.NewGlobalVariable, names.PythonModuleVariable)
         and not fields.keys().isdisjoint(wanted)
-        for owner, fields in trace.output.side_effects.store_attr_mutations.items()
+        for owner, fields in side_effects.all_stored_fields(trace.output).items()
     )

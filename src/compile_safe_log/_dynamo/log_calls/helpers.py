@@ -15,12 +15,14 @@ from compile_safe_log._dynamo.internals.protocols import Source, Translator, Var
 from compile_safe_log._dynamo.log_calls import deferral, hazards
 from compile_safe_log._dynamo.log_calls.choices import decision_at, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
-from compile_safe_log._dynamo.tracing.call_stack import may_catch, path_of, site_of
+from compile_safe_log._dynamo.tracing import previews
+from compile_safe_log._dynamo.tracing.call_stack import may_catch, path_of
 from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.speculative import is_host, receiver_value
-from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan import previews
-from compile_safe_log._plan.nodes import UNKNOWN, Step, inputs_of
+from compile_safe_log._dynamo.tracing.steps import Step, inputs_of
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.modes import Choice
 from compile_safe_log._policy.refusals import Refusal
@@ -41,7 +43,7 @@ def enter(tx: Translator, function: FunctionType, source: Source, target: Target
 def call_cached(
     trace: Trace, tx: Translator, target: Target, trace_body: Callable[[], Variable] | None = None
 ) -> Variable:
-    """Dynamo traces through a cache. That is left as it is, unless something in there logs."""
+    """Trace through a cache as Dynamo does, and defer the whole call if it logs."""
     first_step, first_decision, site = len(trace.steps), len(trace.decisions), site_of(tx)
     with proving(trace, tx, is_conditional=False, handed=[target.all_args, target.kwargs]) as proof:
         if trace_body is None:
@@ -69,8 +71,7 @@ def call_cached(
         else:
             deferral.discard(trace, target)
     except Refusal as refusal:
-        trace.memory.refused[site] = publish_refusal(tx, label, refusal)
-        trace.restart()
+        trace.restart_with(Verdict.NATIVE, [site], publish_refusal(tx, label, refusal))
     choice = Choice("defer" if "defer" in proof.outcomes else "drop", rule=rule)
     trace.decisions.append(decision_at(tx, label, choice))
     return variables.constant(None)
@@ -96,7 +97,7 @@ def _defer_whole(
     step.may_get_copies = False
     here = len(path_of(trace, tx))
     depths = [here + call.outer_frames for call in calls if len(call.path) > 1]
-    deferral.add_call(trace, tx, step, max(depths, default=1), target, None)
+    deferral.add_call(trace, tx, step, max(depths, default=1))
 
 
 def _label(target: Target) -> str:

@@ -4,57 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compile_safe_log._dynamo.capture import late_writes
+from compile_safe_log._dynamo.capture import held_tensors, safe_writes
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import containers, outcomes, state
 from compile_safe_log._dynamo.internals.protocols import Translator
-from compile_safe_log._dynamo.log_calls import stale_reads, writers
+from compile_safe_log._dynamo.log_calls import back_off, writers
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.tracing import random_draws, tensor_copies
 from compile_safe_log._dynamo.tracing.call_stack import place_of
 from compile_safe_log._dynamo.tracing.guards import guard
-from compile_safe_log._dynamo.tracing.trace import Stage, Trace
-from compile_safe_log._plan.nodes import (
-    Literal,
-    Slot,
-    Step,
-    inputs_of,
-    needed_steps,
-    runtime_call,
-    upstream,
-)
+from compile_safe_log._dynamo.tracing.steps import Notes, Step, inputs_of, upstream
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.verdicts import Stage
+from compile_safe_log._plan.nodes import Literal, Slot, runtime_call
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import Refusal
 
 
-def finish(trace: Trace, tx: Translator) -> list[Step]:
-    """The steps that must run after the graph. Traces again if one of them cannot."""
+def finish(trace: Trace, tx: Translator) -> tuple[list[Step], Step | None]:
+    """Return the steps to run after the graph, and their `Rewind`. Trace again if one cannot."""
     if trace.is_restarting or (trace.has_doubt and not trace.has_logged):
         trace.restart()  # code that never logs must compile as without the package
-    if trace.has_logged:
-        late_text.mark_stale(trace)
-        stale_reads.finish(trace)
     containers.finish(trace)
     state.finish(trace, tx)
     outcomes.guard_all(trace)
-    steps = needed_steps(trace.steps) if trace.memory.stage is Stage.WHOLE else []
+    if trace.has_logged:
+        late_text.mark_stale(trace)
+        safe_writes.check(trace)
+    if trace.memory.stage is not Stage.WHOLE:
+        return [], None
+    steps, rewind = trace.part(Writes).weave(trace, tx)
+    back_off.check(trace, tx, steps)
     if steps:
-        strays = {slot for slot in (*steps, *inputs_of(steps)) if slot.region is not None}
+        slots: list[Notes] = [*steps, *inputs_of(steps)]
+        strays: set[Slot] = {slot for slot in slots if slot.region is not None}
         _refuse_readers(trace, steps, strays, refusals.inside("given a value from a subgraph"))
         _refuse_readers(trace, steps, tensor_copies.on_side_streams(trace), refusals.side_stream())
         writers.check_graph(trace)
         tensor_copies.borrow_host_inputs(trace)
-        late_writes.check(trace, steps)
-        steps = trace.part(Writes).bracket(trace, tx, steps)
-    if trace.decisions and trace.memory.stage is Stage.WHOLE:
+        held_tensors.check(trace, steps)
+    if trace.decisions:
         steps += random_draws.keep(trace, tx, inputs_of(steps))
     if trace.is_saved and trace.has_logged:
-        steps.insert(0, Step(runtime_call("check_rules", Literal(str(trace.rules))), place_of(tx)))
+        check = runtime_call("check_rules", Literal(str(trace.rules)))
+        steps.insert(rewind is not None, Step(check, place_of(tx)))
     for item in inputs_of(steps):
         guard(trace, item.origin, "TYPE_MATCH")
         trace.has_own_nodes |= item.has_tensor
     trace.pending_calls = [step.label for step in steps if step.is_call]
-    return steps
+    return steps, rewind
 
 
 def _refuse_readers(trace: Trace, steps: Sequence[Step], slots: set[Slot], why: Refusal) -> None:

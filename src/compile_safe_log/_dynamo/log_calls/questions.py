@@ -23,9 +23,10 @@ from compile_safe_log._dynamo.tracing.speculative import (
     receiver_value,
     record,
 )
+from compile_safe_log._dynamo.tracing.steps import Input, Step
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan import nodes
-from compile_safe_log._plan.nodes import UNKNOWN, Call, Input, Step
+from compile_safe_log._plan.nodes import UNKNOWN, Call
 from compile_safe_log._policy import leaves, sinks
 from compile_safe_log._policy.families import LEVELS, LOGGING
 from compile_safe_log._policy.leaves import Leaf
@@ -44,7 +45,7 @@ class FetchedLogger(names.LoggingLoggerVariable):  # type: ignore[misc]
 def read(
     trace: Trace, tx: Translator, owner: Variable, logger: logging.Logger, name: str
 ) -> Variable | None:
-    """A field of a logger, such as `level`. It is guarded only if the program goes by it."""
+    """Return a logger's field, such as `level`. It is guarded only if the program uses it."""
     if choose(trace.rules, LOGGING, (name.lower(), "logging"), logger.name).mode == "native":
         return None
     value, _ = member_of(logger, name, None)
@@ -62,7 +63,7 @@ def read(
 
 
 def ask(trace: Trace, tx: Translator, target: Target) -> Variable | None:
-    """`isEnabledFor` and the like: the answer as it is now, with a guard on it."""
+    """Return the present answer of `isEnabledFor` or the like, and guard on it."""
     function, owner = target.function, target.receiver
     logger = UNKNOWN if owner is None else receiver_value(owner)
     if owner is None or not leaves.is_query(function, logger):
@@ -102,7 +103,7 @@ def ask(trace: Trace, tx: Translator, target: Target) -> Variable | None:
 
 
 def get_logger(trace: Trace, tx: Translator, target: Target) -> Variable | None:
-    """`getLogger`, and its like in other libraries."""
+    """Return the result of `getLogger`, or of its like in another library."""
     family = leaves.factory_family(target.function)
     if family is None or target.variable is None:
         return None
@@ -113,7 +114,7 @@ def get_logger(trace: Trace, tx: Translator, target: Target) -> Variable | None:
 
 
 def bind(trace: Trace, tx: Translator, method: Variable, target: Target) -> HostValue | None:
-    """`logger.bind(...)` and the like, which give another logger of the same library."""
+    """Put off `logger.bind(...)` or the like, which gives another logger."""
     if is_method(method) and leaves.is_binder(
         logger := receiver_value(method.receiver), method.method_name
     ):
@@ -122,7 +123,7 @@ def bind(trace: Trace, tx: Translator, method: Variable, target: Target) -> Host
 
 
 def level_of(target: Target, leaf: Leaf) -> int | None:
-    """The level of a stdlib call. That of `log(level, ...)` is guarded from now on."""
+    """Return the level of a stdlib call. That of `log(level, ...)` is guarded from now on."""
     if leaf.name not in ("log", "_log"):
         return LEVELS.get(leaf.name)
     argument = target.args[0] if target.args else target.kwargs.get("level")
@@ -131,7 +132,7 @@ def level_of(target: Target, leaf: Leaf) -> int | None:
 
 
 def stays_disabled(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> bool:
-    """Whether the call does nothing at its logger's level. If so, that is guarded from now on."""
+    """Return whether the logger's level switches the call off. If so, guard on that."""
     is_plain = leaf.family is LOGGING or (leaf.family.logger and leaf.name in LEVELS)
     if not trace.has_guards or not is_plain or leaf.name == "_log":
         return False

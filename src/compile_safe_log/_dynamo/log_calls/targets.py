@@ -47,10 +47,11 @@ class Target:
 
     @property
     def all_args(self) -> list[Variable]:
+        """Return the receiver, if there is one, and the other positional arguments."""
         return self.args if self.receiver is None else [self.receiver, *self.args]
 
     def argument(self, parameter: str) -> Variable | None:
-        """What a leaf is given for a parameter, by name or by position."""
+        """Return what a leaf is given for a parameter, by name or by position."""
         listed = self.leaf.parameters if self.leaf is not None else []
         positions = [item.name for item in listed if item.kind <= item.POSITIONAL_OR_KEYWORD]
         return (dict(zip(positions, self.args, strict=False)) | self.kwargs).get(parameter)
@@ -60,6 +61,7 @@ class _Leaves(dict[tuple[int, str], tuple[object, Leaf | None]]):
     """Proving a method unmodified is slow, and no real object changes during a trace."""
 
     def of_method(self, receiver: object, name: str) -> Leaf | None:
+        """Return the leaf that `receiver.name` is, if it is one."""
         if (key := (id(receiver), name)) not in self:
             # The receiver is held, so that no other object gets its id.
             self[key] = receiver, leaves.method_leaf(receiver, name)
@@ -73,6 +75,7 @@ def find(
     args: list[Variable],
     kwargs: dict[str, Variable],
 ) -> Target | None:
+    """Return the real callable behind a variable, or None if that is not known."""
     function = unwrap(function)
     if is_method(function):
         owner, name, after = unwrap(function.receiver), function.method_name, function.after
@@ -107,7 +110,7 @@ def find(
 
 
 def behind_super(owner: Variable, name: str) -> tuple[Variable, type | None]:
-    """For `super()` in a logger or a writer: that object, and the class in which it was called."""
+    """Return the logger behind a `super()`, and the class in which that was called."""
     owner = unwrap(owner)
     if is_a(owner, names.SuperVariable) and field(owner, "objvar") is not None:
         inner, after = unwrap(field(owner, "objvar")), real_value(field(owner, "typevar"))
@@ -119,7 +122,7 @@ def behind_super(owner: Variable, name: str) -> tuple[Variable, type | None]:
 
 
 def member_of(receiver: object, name: str, after: type | None) -> tuple[Any, int | None]:
-    """What the attribute is before it is bound, and which class of the MRO has it, if one does."""
+    """Return an attribute before it is bound, and its class's place in the MRO, if any."""
     bases = type(receiver).__mro__
     if after is None and name in getattr(receiver, "__dict__", ()):
         return vars(receiver)[name], None
@@ -130,7 +133,7 @@ def member_of(receiver: object, name: str, after: type | None) -> tuple[Any, int
 
 
 def is_cached_method(trace: Trace, owner: Variable, name: str) -> bool:
-    """Whether this is a cached method that seems to log, on a release that cannot call one."""
+    """Return whether this is a cached method that logs, and Dynamo cannot call it."""
     if releases.BINDS_CACHED_METHODS or (real := real_value(owner)) is UNKNOWN:
         return False
     member, index = member_of(real, name, None)
@@ -141,7 +144,7 @@ def is_cached_method(trace: Trace, owner: Variable, name: str) -> bool:
 def member_source(
     trace: Trace, owner: Variable, name: str, after: type | None, index: int | None
 ) -> Source:
-    """Where `member_of` has found a member. Compiles again once another comes before it."""
+    """Return the source of what `member_of` found, and guard against an override."""
     if owner.source is None or index is None:
         return attribute_source(owner.source, name)
     kind, real = names.TypeSource(owner.source), real_value(owner)

@@ -14,10 +14,10 @@ from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import real_value
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
-from compile_safe_log._dynamo.tracing.seen_objects import seen_objects
+from compile_safe_log._dynamo.tracing.outside import Outside
 from compile_safe_log._dynamo.tracing.speculative import constant_value
+from compile_safe_log._dynamo.tracing.steps import Step
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Step
 from compile_safe_log._policy import held_tensors, refusals
 from compile_safe_log._policy.families import METRICS, Limit
 from compile_safe_log._policy.leaves import Leaf, is_instance
@@ -41,7 +41,7 @@ def check_arguments(target: Target, leaf: Leaf) -> None:
 
 
 def note_call(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Leaf) -> None:
-    """Called before a call goes into the plan. What follows it may still have it refused."""
+    """Record a call that goes into the plan. What follows may still have it refused."""
     calls, family = trace.part(_Calls), leaf.family
     for value in _given_objects(target) if METRICS in family.other_names else ():
         if issubclass(type(value), torch.nn.Module):
@@ -56,7 +56,7 @@ def note_call(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Le
 
 
 def note_read(trace: Trace, owner: Variable, name: str) -> None:
-    """The frame reads an attribute. Dynamo would give it the value from before the calls."""
+    """Refuse the earlier calls that may change an attribute which the frame now reads."""
     for leaf, steps in trace.part(_Calls).with_state.values():
         real, family = real_value(owner), leaf.family
         is_changed = real is leaf.receiver if family.objects else is_instance(real, family.state)
@@ -68,13 +68,13 @@ def note_read(trace: Trace, owner: Variable, name: str) -> None:
 
 
 def check_graph(trace: Trace) -> None:
-    """Called once the graph is complete."""
+    """Refuse the calls that a later collective or read in the finished graph rules out."""
     calls = trace.part(_Calls)
     if calls.first_to_sync is not None:  # whatever follows a later one follows this one too
         step, refusal = calls.first_to_sync
         if regions.may_communicate_after(trace, step.position):
             trace.refuse([step], refusal)
-    seen = seen_objects(trace) if calls.with_state else {}
+    seen = trace.part(Outside).routes() if calls.with_state else {}
     for leaf, steps in calls.with_state.values():
         if leaf.family.objects and any(id(item) in seen for item in _containers_of(leaf)):
             trace.refuse(steps, refusals.state_is_read("what the stream keeps"))
@@ -98,7 +98,7 @@ def _given_objects(target: Target) -> Iterator[object]:
 
 
 def _containers_of(leaf: Leaf) -> Iterator[object]:
-    """Where a stream that is written in Python could put its text, for the frame to find."""
+    """Return where a stream that is written in Python could put its text."""
     method = getattr(leaf.receiver, leaf.name, None)
     function = getattr(method, "__func__", method)
     held = [leaf.receiver, *getattr(leaf.receiver, "__dict__", {}).values()]

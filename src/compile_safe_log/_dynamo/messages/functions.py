@@ -18,23 +18,23 @@ from compile_safe_log._dynamo.internals.variables import (
     real_value,
     unwrap,
 )
-from compile_safe_log._dynamo.messages.host_values import Builder, is_opaque, put_off, unpacked
+from compile_safe_log._dynamo.messages import readers
+from compile_safe_log._dynamo.messages.host_values import (
+    Builder,
+    is_opaque,
+    is_table,
+    put_off,
+    unpacked,
+)
 from compile_safe_log._dynamo.tracing import purity
-from compile_safe_log._dynamo.tracing.call_stack import next_opname, site_of
+from compile_safe_log._dynamo.tracing.call_stack import next_opname
 from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.purity import Effect
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, is_method, record
-from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import (
-    UNKNOWN,
-    Attribute,
-    Call,
-    Input,
-    Node,
-    Refused,
-    RuntimeName,
-    Step,
-)
+from compile_safe_log._dynamo.tracing.steps import Input, Refused, Step
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._plan.nodes import UNKNOWN, Attribute, Call, Node, RuntimeName
 from compile_safe_log._policy import operations, refusals
 from compile_safe_log._policy.operations import PURE_METHODS, TEXT_METHODS, Kind
 
@@ -44,7 +44,7 @@ _Arguments = Mapping[str, Variable]
 
 
 def is_host_method(trace: Trace, tx: Translator, receiver: Variable, name: str) -> bool:
-    """Whether a call to this method may turn out to give a host value."""
+    """Return whether a call to this method may turn out to give a host value."""
     if is_host(receiver):
         return _is_pure_method(receiver, name)
     if is_tensor(receiver):
@@ -54,10 +54,12 @@ def is_host_method(trace: Trace, tx: Translator, receiver: Variable, name: str) 
     else:
         kinds = (str, dict, list) if variables.is_unrealized(receiver) else (str,)
         is_candidate = name in PURE_METHODS and type(real_value(receiver)) in kinds
+        is_candidate = is_candidate or operations.is_reader(real_value(receiver), name)
     return is_candidate and _is_for_logging(trace, tx)
 
 
 def read_field(trace: Trace, tx: Translator, owner: HostValue, name: str) -> HostValue | None:
+    """Put off the read of an attribute of a value that is put off already."""
     if name in owner.step.fields:
         return record(trace, tx, Step(Attribute(owner.step, name)))
     example = owner.step.example
@@ -72,7 +74,7 @@ def read_field(trace: Trace, tx: Translator, owner: HostValue, name: str) -> Hos
 def call(
     trace: Trace, tx: Translator, function: Variable, args: list[Variable], kwargs: _Arguments
 ) -> Variable | None:
-    """The result of a call, if it can be put off. May replace an iterator in `args` by a list."""
+    """Return a call's result if it can be put off. An iterator in `args` may become a list."""
     if is_method(function):
         return _method(trace, tx, unwrap(function.receiver), function.method_name, args, kwargs)
     if len(args) in (1, 2) and not kwargs and (item := _got(function, args[0])) is not None:
@@ -116,6 +118,8 @@ def _python_function(
         if evidence is Evidence.NONE or not guess.may_speculate(trace, tx, evidence):
             return None
         return record(trace, tx, Step(Refused(refusals.gauge())))
+    if real is len and len(args) == 1 and is_table(args[0]):
+        return readers.read(trace, tx, args[0], "__len__")
     if real in (enumerate, zip) and next_opname(tx) == "GET_ITER":
         args[:] = [unpacked(trace, tx, item) for item in args]
         return None
@@ -172,6 +176,8 @@ def _method(
             )
             receiver, name, args, kwargs = pointwise.call_method(tx, "all", [], {}), "item", [], {}
         kind = Kind.READ
+    elif operations.is_reader(real_value(receiver), name):
+        return None if kwargs else readers.read(trace, tx, receiver, name, args)
     elif _is_pure_method(receiver, name):
         # Dynamo cannot pad text to a symbolic width.
         is_symbolic = any(is_a(unwrap(item), names.SymNodeVariable) for item in args)
@@ -191,27 +197,26 @@ def _method(
     fake = fake_of(receiver.realize()) if result is not None and kind is Kind.READ else None
     if result is not None and fake is not None:
         if name == "numpy" and fake.device.type == "cpu":
-            result.step.views = [(fake, trace.position)]
+            result.step.holds = [(receiver.realize(), trace.now)]
         is_static = all(type(length) is int for length in fake.shape)
         result.step.has_fixed_length = name == "tolist" and is_static
     return result
 
 
 def _listed(trace: Trace, tx: Translator, items: Variable, *, may_stop_early: bool) -> Variable:
-    """Items that eager code might not get to must do nothing but compute."""
+    """List an iterator. Items that eager code might not reach must do nothing but compute."""
     if not may_stop_early:
         return names.ListVariable(variables.items_of(tx, items))  # type: ignore[no-any-return]
     with proving(trace, tx, is_conditional=True) as proof:
+        proof.may_use_up_iterators = True
         listed = variables.items_of(tx, items)
-    proof.changed = [item for item in proof.changed if not variables.is_iterator(item)]
     if proof.obstacle() or proof.outcomes:
-        trace.memory.denied.add(site_of(tx))
-        trace.restart()
+        trace.restart_with(Verdict.USED, [site_of(tx)])
     return names.ListVariable(listed)  # type: ignore[no-any-return]
 
 
 def _needs_host(trace: Trace, target: Any, name: str) -> bool:
-    """Whether an op on tensors cannot be in the graph: at all, or while its test may be false."""
+    """Return whether a tensor op cannot be in the graph: at all, or under a test."""
     if name in purity.READS_DATA:
         return True
     return trace.condition is not None and purity.effect_of(target) is Effect.PURE
@@ -271,7 +276,7 @@ def _are_for_logging(trace: Trace, tx: Translator, items: Sequence[Variable]) ->
 
 
 def _dictionary(tx: Translator, items: _Arguments) -> Variable:
-    """`dict(a=...)` looks at its values, and `{"a": ...}` does not."""
+    """Build `dict(a=...)` as `{"a": ...}`, which does not look at its values."""
     for name, item in items.items():
         tx.push(variables.constant(name))
         tx.push(item)
@@ -282,7 +287,7 @@ def _dictionary(tx: Translator, items: _Arguments) -> Variable:
 
 
 def _got(function: Variable, key: Variable) -> HostValue | None:
-    """`d.get(key)` looks at the value, and `d[key]` does not."""
+    """Read `d.get(key)` as `d[key]`, which does not look at the value."""
     owner, name = variables.named_attribute(function)
     if owner and name == "get" and type(owner) is names.ConstDictVariable and owner.source is None:
         for stored, item in variables.entries_of(owner).items():

@@ -12,12 +12,19 @@ from typing import Any
 import torch
 
 from compile_safe_log._dynamo.capture import exceptions
-from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, constant
+from compile_safe_log._dynamo.capture.arguments import (
+    TABLES,
+    Capture,
+    Purpose,
+    constant,
+    is_plain_data,
+)
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.evidence import Evidence
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import is_star_argument
 from compile_safe_log._dynamo.internals.variables import (
     is_a,
     is_tensor,
@@ -27,19 +34,12 @@ from compile_safe_log._dynamo.internals.variables import (
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
+from compile_safe_log._dynamo.tracing.purity import storages_of
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
+from compile_safe_log._dynamo.tracing.steps import Refused, Step, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace, autocast_state
-from compile_safe_log._plan import nodes, text
-from compile_safe_log._plan.nodes import (
-    UNKNOWN,
-    Items,
-    Literal,
-    Node,
-    Operation,
-    Refused,
-    RuntimeName,
-    Step,
-)
+from compile_safe_log._plan import nodes
+from compile_safe_log._plan.nodes import UNKNOWN, Items, Literal, Node, Operation, RuntimeName
 from compile_safe_log._policy import bytecode
 from compile_safe_log._policy.operations import Kind
 
@@ -58,7 +58,10 @@ def put_off(
     *,
     is_safe: bool = False,
 ) -> HostValue | None:
-    """`is_safe` says that what works on one tensor or number works on all of its type and shape."""
+    """Return the result of an operation that the plan will do, or None if it should not.
+
+    `is_safe` says that what works on one tensor or number works on all of its type and shape.
+    """
     late_text.break_if_marked(trace, tx)
     operands = [unwrap(operand) for operand in (*args, *kwargs.values())]
     if not _is_worth_trying(trace, tx, kind, operands):
@@ -89,10 +92,11 @@ def put_off(
             return None
         step.must_run = step.refusal is None
     if step.live_inputs:
-        writes = trace.part(Writes)
-        step.refusal = step.refusal or writes.show(trace, tx)
-        step.follows, step.is_stateful = writes.last, step.is_inert
+        trace.part(Writes).show(trace, tx, step)
+        step.is_stateful = step.is_inert
     _describe(trace, step, kind, example)
+    if kind not in _MAKES_TEXT_OR_NUMBERS and _may_hold_operands(step, kind):
+        step.holds = capture.copied
     return record(trace, tx, step)
 
 
@@ -115,6 +119,7 @@ def unpacked(trace: Trace, tx: Translator, whole: Variable, count: int | None = 
     items = record(trace, tx, Step(nodes.runtime_call("unpack", step, Literal(count)))).step
     parts = [Step(Operation("[]", [items, Literal(i)]), example=e) for i, e in enumerate(examples)]
     for part in parts:
+        part.holds = () if type(part.example) in nodes.SCALARS else step.holds
         part.has_fixed_length = is_nested and type(part.example) in (list, tuple)
     return names.TupleVariable([record(trace, tx, part) for part in parts])  # type: ignore[no-any-return]
 
@@ -127,13 +132,17 @@ def _is_worth_trying(trace: Trace, tx: Translator, kind: Kind, operands: list[Va
     is_common = kind in (Kind.DERIVED, Kind.SUMMARY)
     is_common |= kind is Kind.NUMBER and not any(map(is_tensor, operands))
     if is_common:
-        if not any(map(is_unrealized_scalar, operands)) or not all(map(_is_scalar, operands)):
+        is_changing = any(is_unrealized_scalar(item) or is_table(item) for item in operands)
+        if not is_changing or not all(_is_scalar(item) or is_table(item) for item in operands):
             return False
     elif kind is not Kind.FIXED and not any(map(is_opaque, operands)):
         return False
     # Libraries prepare the text of a warning that they seldom give. That costs Dynamo nothing.
     may_be_tested = kind is not Kind.TEXT or not all(map(_is_fixed_text, operands))
     evidence = guess.for_value(trace, tx, is_common=is_common, may_be_tested=may_be_tested)
+    if is_common and (tables := [*map(variables.real_value, filter(is_table, operands))]):
+        if evidence is not Evidence.CERTAIN or not all(map(is_plain_data, tables)):
+            return False
     return evidence > Evidence.NONE and guess.may_speculate(
         trace, tx, evidence, is_common=is_common
     )
@@ -142,7 +151,7 @@ def _is_worth_trying(trace: Trace, tx: Translator, kind: Kind, operands: list[Va
 def _try_out(value: Node) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return text.try_out(value)
+        return try_out(value)
 
 
 def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
@@ -155,9 +164,7 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
     if kind in _MAKES_TEXT_OR_NUMBERS:
         step.is_inert = True
         step.example = "" if example is UNKNOWN and kind is Kind.TEXT else example
-    elif example is UNKNOWN or getattr(example, "base", None) is not None:
-        steps = (slot for slot in step.operands if isinstance(slot, Step))
-        step.views = [view for slot in steps for view in slot.views]
+
     step.is_stateful |= kind is Kind.FIXED
     is_computed = example is UNKNOWN or isinstance(example, (torch.Tensor, tuple))
     if step.has_tensor and is_computed and (changed := autocast_state() - trace.autocast):
@@ -165,8 +172,17 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
         step.context = nodes.runtime_call("autocast", *states)
 
 
+def _may_hold_operands(step: Step, kind: Kind) -> bool:
+    """Return whether a result may be, contain or share memory with what it is computed from."""
+    if isinstance(step.example, torch.Tensor):
+        examples = (slot.example for slot in step.operands())
+        return bool(storages_of([step.example]) & storages_of(examples))
+    is_own_array = getattr(step.example, "base", UNKNOWN) is None
+    return type(step.example) not in nodes.SCALARS and kind is not Kind.READ and not is_own_array
+
+
 def _is_exception(parts: list[Node]) -> bool:
-    """Its text is known to be there: the plan rebuilds it from plain arguments."""
+    """Return whether it is an exception that the plan rebuilds, whose text is sure."""
     return any(isinstance(part, RuntimeName) and part.path == "exception" for part in parts)
 
 
@@ -182,9 +198,15 @@ def _is_scalar(variable: Variable) -> bool:
     )
 
 
+def is_table(variable: Variable) -> bool:
+    """Return whether this is a builtin container from outside that Dynamo has not looked into."""
+    is_unread = variables.is_unrealized(variable) and type(variables.real_value(variable)) in TABLES
+    return is_unread and not is_star_argument(variable)
+
+
 def is_opaque(variable: Variable) -> bool:
-    """Whether Dynamo would need a guard or a break to turn this into text."""
+    """Return whether Dynamo would need a guard or a break to turn this into text."""
     variable = unwrap(variable)
-    if is_a(variable, names.TupleVariable, names.ListVariable):
+    if is_a(variable, names.TupleVariable, names.ListVariable, names.SliceVariable):
         return any(map(is_opaque, variables.field(variable, "items")))
     return not is_a(variable, names.ConstantVariable)

@@ -10,10 +10,11 @@ import re
 
 import torch
 
-from compile_safe_log._dynamo.internals import variables
+from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_tensor, real_value, unwrap
-from compile_safe_log._dynamo.messages.host_values import Builder, put_off, unpacked
+from compile_safe_log._dynamo.messages import readers
+from compile_safe_log._dynamo.messages.host_values import Builder, is_table, put_off, unpacked
 from compile_safe_log._dynamo.tracing.call_stack import next_opname
 from compile_safe_log._dynamo.tracing.speculative import is_host
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -23,10 +24,13 @@ from compile_safe_log._policy.operations import Kind
 _CONVERSIONS = {1: "builtins.str", 2: "builtins.repr", 3: "builtins.ascii"}
 _IMMUTABLE = (str, int, float, bool, tuple)
 _NEVER_RAISE = ("+", "-", "*", "<", "<=", "==", "!=", ">", ">=", "is", "is not", "in", "not in")
+_MAY_RAISE = ("/", "//", "%", "**", "<<", ">>")
 _ONLY_SAFE_FORMATS = re.compile(r"(?:[^%]|%(?:\([^)]*\))?[-+ #0-9.]*[srafFeEgG%])*")
 
 
 def format_value(trace: Trace, tx: Translator, conversion: int, has_spec: bool) -> bool:
+    """Put off one field of an f-string."""
+
     def build(values: list[Node], _: object) -> Node:
         subject, *spec = values
         if conversion:
@@ -38,6 +42,8 @@ def format_value(trace: Trace, tx: Translator, conversion: int, has_spec: bool) 
 
 
 def build_string(trace: Trace, tx: Translator, count: int) -> bool:
+    """Put off the joining of an f-string, if one of its parts is put off."""
+
     def build(values: list[Node], _: object) -> Node:
         return method_call(Literal(""), "join", Items(tuple, values))
 
@@ -46,7 +52,7 @@ def build_string(trace: Trace, tx: Translator, count: int) -> bool:
 
 
 def binary(trace: Trace, tx: Translator, symbol: str) -> bool:
-    """An operator that ends in "=" is an augmented assignment."""
+    """Put off a binary operator. One that ends in "=" is an augmented assignment."""
     left, right = map(unwrap, tx.stack[-2:])
     left_type = type(left.step.example if is_host(left) else real_value(left))
     if symbol.endswith("="):
@@ -60,8 +66,15 @@ def binary(trace: Trace, tx: Translator, symbol: str) -> bool:
         is_safe = type(template) is str and bool(_ONLY_SAFE_FORMATS.fullmatch(template))
     elif is_tensor(left) and _needs_host(trace, symbol, right):
         kind = Kind.READ
-    elif symbol == "[]" and not any(map(is_host, (left, right))):
-        return False
+    elif trace.condition and symbol in _MAY_RAISE and variables.is_a(right, names.SymNodeVariable):
+        kind = kind if is_tensor(left) else Kind.READ
+    elif symbol == "[]" and is_table(left) and not is_tensor(right):
+        if (item := readers.read(trace, tx, left, "__getitem__", [right])) is not None:
+            tx.stack[-2:] = [item]
+            return True
+    if kind is Kind.DERIVED and symbol == "[]" and not any(map(is_host, (left, right))):
+        if left_type is not str:
+            return False
     is_done = _replace(trace, tx, 2, kind, lambda values, _: Operation(symbol, values), is_safe)
     if is_done and symbol == "[]" and is_host(left) and is_host(result := tx.stack[-1]):
         is_fixed = left.step.has_fixed_length and not variables.is_unrealized(right)
@@ -72,6 +85,7 @@ def binary(trace: Trace, tx: Translator, symbol: str) -> bool:
 
 
 def compare(trace: Trace, tx: Translator, symbol: str) -> bool:
+    """Put off a comparison."""
     has_host_operand = any(map(is_host, tx.stack[-2:]))
     if symbol in ("is", "is not"):
         # Only None is the same object after the graph as in it.
@@ -83,23 +97,25 @@ def compare(trace: Trace, tx: Translator, symbol: str) -> bool:
 
 
 def unary(trace: Trace, tx: Translator, symbol: str) -> bool:
+    """Put off a unary operator."""
     kind = Kind.NUMBER if symbol == "not" and is_tensor(tx.stack[-1]) else Kind.DERIVED
     return _replace(trace, tx, 1, kind, lambda values, _: Operation(symbol, values), True)
 
 
 def skip_truth(trace: Trace, tx: Translator) -> bool:
-    """Python 3.13 has an instruction for the truth of a value, which the next one repeats."""
+    """Skip Python 3.13's instruction for the truth of a value, which the next one repeats."""
     return is_host(tx.stack[-1]) and next_opname(tx).startswith(("UNARY_NOT", "POP_JUMP"))
 
 
 def before_raise(tx: Translator, count: int) -> bool:
-    """An exception that is raised is not only logged. Dynamo cannot start again in mid-raise."""
+    """Hand back to Dynamo what is about to be raised. It cannot start again in mid-raise."""
     for operand in filter(is_host, tx.stack[len(tx.stack) - count :]):
         operand.realize()
     return False
 
 
 def unpack(trace: Trace, tx: Translator, count: int | None = None) -> bool:
+    """Split a value that is put off into its items, for the instruction to go through."""
     tx.stack[-1] = unpacked(trace, tx, tx.stack[-1], count)
     return False
 
@@ -115,7 +131,7 @@ def _replace(
 
 
 def _needs_host(trace: Trace, symbol: str, right: Variable) -> bool:
-    """Whether an operator on a tensor cannot be in the graph: at all, or under a test."""
+    """Return whether a tensor operator cannot be in the graph: at all, or under a test."""
     if symbol != "[]":
         is_power = symbol == "**" and is_tensor(right)
         return trace.condition is not None and (is_power or symbol in ("//", "%", "@", "<<", ">>"))

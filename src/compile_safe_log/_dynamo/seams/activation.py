@@ -54,6 +54,7 @@ _FEATURES = {
 
 
 def activate() -> None:
+    """Patch Dynamo, and discard code that was compiled under other rules."""
     if not _state.seams and not _state.problems:
         _patch_all()
         _discard_compiled_code()
@@ -62,13 +63,14 @@ def activate() -> None:
 
 
 def deactivate() -> None:
+    """Remove the patches, and the code that was compiled with them."""
     if _state.seams:
         _undo_all()
         _discard_compiled_code()
 
 
 def seam_states() -> list[SeamState]:
-    """Each seam, then each feature that only some releases of PyTorch can support."""
+    """Return the state of each seam, then of each feature that only some releases have."""
     states = []
     for name, (purpose, _) in _SEAMS.items():
         is_active, problem = name in _state.seams, _state.problems.get(name, "not installed")

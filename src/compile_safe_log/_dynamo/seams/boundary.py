@@ -17,8 +17,6 @@ from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.log_calls.deferral import DeferredResultError
 from compile_safe_log._dynamo.seams import compilation
 from compile_safe_log._dynamo.tracing.trace import (
-    Memory,
-    Stage,
     Trace,
     begin_trace,
     end_trace,
@@ -26,6 +24,7 @@ from compile_safe_log._dynamo.tracing.trace import (
     start_again,
     trace_of,
 )
+from compile_safe_log._dynamo.tracing.verdicts import History, Memory, Stage
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._settings.mode_rules import STRICT, is_strict
 from compile_safe_log._settings.values import SettingError
@@ -38,7 +37,7 @@ def patch(patches: Patches) -> None:
 
 
 def recover(error: Exception, original: Original) -> Any:
-    """Called with whatever leaves a seam and did not come from the function that it wraps."""
+    """Deal with an error that left a seam, and did not come from the function that it wraps."""
     if isinstance(
         error, (names.TorchDynamoException, SettingError)
     ):  # how Dynamo is told what to do
@@ -55,10 +54,12 @@ def recover(error: Exception, original: Original) -> Any:
 
 def _attempt(original: Original, root: Translator) -> None:
     memory = memory_of(root)
-    trace = begin_trace(root)
+    now = compilation.current.get()
+    trace = begin_trace(root, History() if now is None else now.history)
     if trace is not None:
-        trace.is_saved = translators.has_package(root.output) or compilation.is_ahead_of_time()
-        trace.has_guards = not trace.is_saved and compilation.keeps_every_guard()
+        is_ahead_of_time = now is None and "compilation" in _state.seams
+        trace.is_saved = is_ahead_of_time or translators.has_package(root.output)
+        trace.has_guards = not trace.is_saved and now is not None and now.keeps_every_guard
     try:
         original()
     except Exception as error:
@@ -78,7 +79,7 @@ def _attempt(original: Original, root: Translator) -> None:
 
 
 def _after_failure(root: Translator, trace: Trace, error: Exception) -> None:
-    """Returns if the error is to be raised as it is."""
+    """Trace again if that may help. Return if the error is to be raised as it is."""
     memory = trace.memory
     if memory.is_our_error:
         _retry(root, Stage.OFF)
@@ -120,7 +121,7 @@ def _retry(root: Translator, stage: Stage) -> NoReturn:
 
 
 def _conclude(root: Translator, memory: Memory) -> None:
-    """The frame has been traced without the package, and the error has not come again."""
+    """Report our fault, now that the frame has been traced without it."""
     error, memory.error = memory.error, None
     assert error is not None
     if is_strict():

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from compile_safe_log._dynamo.capture import safe_writes
 from compile_safe_log._dynamo.conditions import branches, containers, state
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
-from compile_safe_log._dynamo.log_calls import stale_reads
 from compile_safe_log._dynamo.seams.opcodes import Handler, precede, symbol_of
 from compile_safe_log._dynamo.tracing import log_only
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -18,11 +18,11 @@ def patch(patches: Patches) -> None:
     handlers: dict[str, Handler] = {
         **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
         **dict.fromkeys(_ITERATING, _iterate),
-        "LOAD_GLOBAL": _read_global,
+        "IMPORT_NAME": _import,
         "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
         "STORE_SUBSCR": lambda trace, tx, _: containers.store_item(trace, tx),
-        "BINARY_SUBSCR": _read_item,
-        "BINARY_OP": lambda trace, tx, i: symbol_of(i) == "[]" and _read_item(trace, tx, i),
+        "BINARY_SUBSCR": lambda trace, tx, _: containers.read_item(trace, tx),
+        "BINARY_OP": lambda trace, tx, i: symbol_of(i) == "[]" and containers.read_item(trace, tx),
         "CONTAINS_OP": lambda trace, tx, i: (
             _iterate(trace, tx, i) or containers.test_membership(trace, tx, bool(i.arg))
         ),
@@ -30,13 +30,9 @@ def patch(patches: Patches) -> None:
     precede(patches, handlers)
 
 
-def _read_item(trace: Trace, tx: Translator, _: Instruction) -> bool:
-    stale_reads.check_items(trace, tx.stack[-2])
-    return containers.read_item(trace, tx)
-
-
-def _read_global(trace: Trace, tx: Translator, instruction: Instruction) -> bool:
-    stale_reads.check_global(trace, tx, instruction.argval)
+def _import(trace: Trace, tx: Translator, instruction: Instruction) -> bool:
+    branches.before_import(trace, tx, instruction.argval)
+    safe_writes.note_import(trace)
     return False
 
 

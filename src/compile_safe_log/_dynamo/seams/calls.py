@@ -5,8 +5,9 @@ from __future__ import annotations
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.internals.translators import count_size_constraints
 from compile_safe_log._dynamo.internals.variables import named_attribute, unwrap
-from compile_safe_log._dynamo.log_calls import dispatch
+from compile_safe_log._dynamo.log_calls import back_off, dispatch
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing import log_only
@@ -34,6 +35,7 @@ def _call(
     late_text.break_if_marked(trace, tx)
     log_only.note_operands(trace, [*args, *kwargs.values(), named_attribute(function)[0]])
     first_new_step = len(trace.steps)
+    constraints = count_size_constraints(tx.output) if trace.history.failures else None
 
     def natively() -> Variable:
         original(function.resolve() if is_method(function) else function, args)
@@ -49,6 +51,8 @@ def _call(
         late_text.watch(trace, tx, tx.stack[-1] if tx.stack else None)
     else:
         tx.push(result)
+    if constraints is not None and count_size_constraints(tx.output) > constraints:
+        back_off.note_size_guard(trace, tx)
     trace.refusal_behind_break = None
     trace.calling.pop(tx, None)
     if len(trace.steps) > first_new_step:

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.evidence import Evidence
-from compile_safe_log._dynamo.internals import names, translators, variables
+from compile_safe_log._dynamo.internals import names, side_effects, translators, variables
 from compile_safe_log._dynamo.internals.patches import Original, Patches
-from compile_safe_log._dynamo.internals.protocols import SideEffects, Variable
+from compile_safe_log._dynamo.internals.protocols import Variable
 from compile_safe_log._dynamo.internals.variables import field, is_a
 from compile_safe_log._dynamo.tracing.speculative import Speculative
 from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
@@ -24,13 +24,14 @@ def patch(patches: Patches) -> None:
     patches.wrap(names.CHECK_INLINING, _check_inlining)
 
 
-def _load_cell(original: Original, effects: SideEffects, cell: Variable) -> Any:
-    contents = guess.contents_of(effects, cell)
+def _load_cell(original: Original, effects: object, cell: Variable) -> Any:
+    output = side_effects.output_of(effects)
+    contents = None if output is None else side_effects.cell_contents(output, cell)
     return contents if is_a(contents, Speculative) else original()
 
 
 def _check_inlining(original: Original, function: Any) -> Any:
-    """Dynamo builds a real function to look it up in its lists, though it can do without."""
+    """Keep Dynamo from building a real function just to look it up in its lists."""
     root = translators.current_root()
     if root is None or (trace := trace_of(root.output)) is None:
         return original()
@@ -58,7 +59,7 @@ def _leads_to_override(function: Any) -> bool:
 
 def _closes_over_message(trace: Trace, function: Any) -> bool:
     tx, cells = trace.output.current_tx, function.closure.items if function.closure else ()
-    contents = variables.variables_in(guess.contents_of(tx.output.side_effects, c) for c in cells)
+    contents = variables.variables_in(side_effects.cell_contents(tx.output, c) for c in cells)
     if any(is_a(item, Speculative) for item in contents):
         return True
     if not any(map(variables.is_unrealized_scalar, contents)):

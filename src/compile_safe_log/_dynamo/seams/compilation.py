@@ -1,38 +1,58 @@
-"""Seam: the start of a frame's compilation, which is where its options can be seen."""
+"""Seam: the start of a frame's compilation, where its options and earlier versions can be seen."""
 
 from __future__ import annotations
 
 import contextvars
-from typing import Any
+import dataclasses
+from types import FrameType
+from typing import Any, NamedTuple
 
-from compile_safe_log import _state
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
+from compile_safe_log._dynamo.log_calls import back_off
+from compile_safe_log._dynamo.tracing.verdicts import History
 from compile_safe_log._settings.mode_rules import current_rules, is_strict
 
-_keeps_guards = contextvars.ContextVar[bool | None]("keeps_guards", default=None)
+
+class Compilation(NamedTuple):
+    """The compilation of one frame."""
+
+    keeps_every_guard: bool  # False under a guard filter
+    history: History
+
+
+current = contextvars.ContextVar[Compilation | None]("compilation", default=None)
+"""None for ways of compiling that do not pass through here, such as `aot_compile`."""
 
 
 def patch(patches: Patches) -> None:
     patches.wrap(names.CONVERT_FRAME, _convert)
+    patches.wrap(names.EXCEEDS_LIMIT, _exceeds_limit)
 
 
-def keeps_every_guard() -> bool:
-    """False under a guard filter, and for ways of compiling that do not pass through here."""
-    return bool(_keeps_guards.get())
-
-
-def is_ahead_of_time() -> bool:
-    """`aot_compile` traces a function without passing through here, and names no package."""
-    return "compilation" in _state.seams and _keeps_guards.get() is None
-
-
-def _convert(original: Original, _: object, __: object, ___: object, hooks: object) -> Any:
+def _convert(
+    original: Original, _: object, frame: FrameType, __: object, hooks: object, state: Any
+) -> Any:
     # They raise here, where Dynamo does not call a bad setting its own internal error.
     current_rules()
     is_strict()
-    token = _keeps_guards.set(vars(hooks).get(names.GUARD_FILTER) is None)
+    history = state.setdefault("compile_safe_log", History())
+    versions = names.cache_entries(frame.f_code)
+    history.versions = len(versions)
+    if history.may_back_off:
+        checks = (version.guard_manager.check_verbose(frame.f_locals) for version in versions)
+        back_off.note_failures(history, (check.verbose_code_parts for check in checks))
+    token = current.set(Compilation(vars(hooks).get(names.GUARD_FILTER) is None, history))
     try:
         return original()
     finally:
-        _keeps_guards.reset(token)
+        current.reset(token)
+
+
+def _exceeds_limit(original: Original, size: Any) -> Any:
+    answer = original()
+    if not answer[0] or (compilation := current.get()) is None:
+        return answer
+    back_off.at_limit(compilation.history)
+    counted = getattr(size, names.VERSION_COUNT) - compilation.history.uncounted_versions
+    return original(dataclasses.replace(size, **{names.VERSION_COUNT: counted}))

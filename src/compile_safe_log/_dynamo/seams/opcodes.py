@@ -30,6 +30,7 @@ _SYMBOLS |= {"LSHIFT": "<<", "RSHIFT": ">>"}
 
 
 def symbol_of(binary_op: Instruction) -> str:
+    """Return the operator of a BINARY_OP instruction."""
     return str(vars(opcode)["_nb_ops"][binary_op.arg][1])
 
 

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from compile_safe_log import _decisions
-from compile_safe_log._dynamo import entry
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
-from compile_safe_log._dynamo.internals.protocols import Codegen, Output, Translator, Variable
+from compile_safe_log._dynamo.internals.protocols import Codegen, Output, Translator
 from compile_safe_log._dynamo.log_calls import plans
+from compile_safe_log._dynamo.subgraphs import backward
 from compile_safe_log._dynamo.tracing import placement
-from compile_safe_log._dynamo.tracing.trace import Stage, Trace, trace_of
-from compile_safe_log._plan.device_notes import write_notes
-from compile_safe_log._plan.nodes import Input, Rewind, Step, inputs_of
+from compile_safe_log._dynamo.tracing.codegen import call_entry, load_list
+from compile_safe_log._dynamo.tracing.steps import Input, inputs_of
+from compile_safe_log._dynamo.tracing.trace import trace_of
+from compile_safe_log._dynamo.tracing.verdicts import Stage
 from compile_safe_log._plan.text import write_plan
 
-_LATER = "_compile_safe_log_later"
 
-
-class _Bytecode(names.VariableTracker):  # type: ignore[misc]
-    """Bytecode that pushes one value, in the form that Dynamo's `debug_locals` takes."""
-
-    def __init__(self, emit: Callable[[Codegen], None]) -> None:
-        super().__init__()
-        self.emit = emit
-
-    def reconstruct(self, codegen: Codegen) -> None:
-        self.emit(codegen)
+class _Plan(NamedTuple):
+    text: str
+    inputs: Sequence[Input]
+    rewinds: bool
+    device_notes: str
 
 
 def patch(patches: Patches) -> None:
     patches.wrap(names.COMPILE_SUBGRAPH, _end_graph)
-    patches.wrap(names.CODEGEN_SUFFIX, _after_writes)
+    patches.wrap(names.CODEGEN_SUFFIX, _around_writes)
 
 
 def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
@@ -41,8 +36,14 @@ def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
         return original()
     # With nested graph breaks this is not the root frame, but it is the one whose list is read.
     reordered = tx.debug_locals
-    if steps := plans.finish(trace, tx):
-        tx.debug_locals = [*reordered, _replay_call(trace, steps)]
+    steps, rewind = plans.finish(trace, tx)
+    backward.make_token(trace)
+    if steps:
+        inputs = inputs_of(steps)
+        notes = placement.write_notes(trace, steps, inputs)
+        plan = _Plan(write_plan(steps, inputs, rewind), inputs, rewind is not None, notes)
+        # An entry in this list keeps Dynamo from a short cut that has no `codegen_suffix`.
+        tx.debug_locals = [*reordered, (plan, [])]
     try:
         result = original()
     finally:
@@ -54,46 +55,28 @@ def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
     return result
 
 
-def _replay_call(trace: Trace, steps: Sequence[Step]) -> tuple[Variable, list[Variable]]:
-    inputs = inputs_of(steps)
-    rewinds = any(isinstance(slot, Rewind) for step in steps for slot in step.reads())
-
-    def load_inputs(codegen: Codegen) -> None:
-        for item in inputs:
-            _load(codegen, item)
-        codegen.append_output(names.create_instruction("BUILD_LIST", arg=len(inputs)))
-
-    def load_later(codegen: Codegen) -> None:
-        # The plan runs before the frame's side effects, and an error must not cost those.
-        if trace.output.side_effects.is_empty() and not rewinds:
-            codegen.append_output(codegen.create_load_const_unchecked(None))
-            return
-        name = vars(codegen)[_LATER] = trace.output.new_var("log_later")
-        empty_list = names.create_instruction("BUILD_LIST", arg=0)
-        codegen.extend_output([empty_list, names.create_dup_top(), codegen.create_store(name)])
-
-    notes = [variables.constant(write_notes(steps, inputs))] if placement.gpu_of(trace) else []
-    replay = "replay_on_device" if notes else "replay"
-    function = _Bytecode(lambda codegen: codegen.load_import_from(entry.__name__, replay))
-    plan = variables.constant(write_plan(steps, inputs))
-    return function, [plan, _Bytecode(load_inputs), _Bytecode(load_later), *notes]
-
-
-def _load(codegen: Codegen, item: Input) -> None:
-    if item.variable is not None:
-        codegen(item.variable)
-    elif item.origin is not None:
-        codegen(item.origin)
-    else:
-        codegen.append_output(codegen.create_load_const_unchecked(item.real))
-
-
-def _after_writes(
-    original: Original, _: Output, __: Translator, ___: object, codegen: Codegen
+def _around_writes(
+    original: Original, output: Output, tx: Translator, _: object, codegen: Codegen
 ) -> None:
-    original()
-    if name := vars(codegen).get(_LATER):
-        codegen.add_push_null(lambda: codegen.load_import_from(entry.__name__, "raise_first"))
-        codegen.append_output(codegen.create_load(name))
-        codegen.extend_output(names.create_call_function(1, False))
+    """Load the plan's inputs before Dynamo writes the frame's changes back, and run it after."""
+    reordered = tx.debug_locals
+    if not reordered or type(plan := reordered[-1][0]) is not _Plan:
+        original()
+        return
+    text, values = Input(real=plan.text), output.new_var("log_values")
+    load_list(codegen, plan.inputs)
+    codegen.append_output(codegen.create_store(values))
+    if plan.rewinds:
+        call_entry(codegen, "prepare", text, values)
         codegen.append_output(names.create_instruction("POP_TOP"))
+    tx.debug_locals = reordered[:-1]
+    try:
+        original()
+    finally:
+        tx.debug_locals = reordered
+    if plan.device_notes:
+        notes = Input(real=plan.device_notes)
+        call_entry(codegen, "replay_on_device", text, values, Input(real=None), notes)
+    else:
+        call_entry(codegen, "replay", text, values)
+    codegen.append_output(names.create_instruction("POP_TOP"))

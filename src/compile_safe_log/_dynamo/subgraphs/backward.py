@@ -1,33 +1,41 @@
-"""A custom op for calls in a backward pass, which runs long after the graph's own plan has."""
+"""A custom op for calls in a backward pass, which runs long after the graph's own plan has.
+
+An op takes only tensors. So before the graph, the calls' Python values are put behind a token, and
+that is one more input. No guard is needed on them, and they live as long as autograd keeps it.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any
 
 import torch
 from torch.fx import Graph, Proxy
 
-from compile_safe_log import _state
-from compile_safe_log._dynamo import entry
+from compile_safe_log._dynamo import entry, tokens
 from compile_safe_log._dynamo.internals import names, releases, variables
-from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.internals.protocols import Translator, Variable
+from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing import placement, tensor_copies
+from compile_safe_log._dynamo.tracing.codegen import call_entry
 from compile_safe_log._dynamo.tracing.guards import guard
 from compile_safe_log._dynamo.tracing.log_only import IS_LOG_CALL
-from compile_safe_log._dynamo.tracing.trace import Stage, Trace
-from compile_safe_log._plan.device_notes import write_notes
-from compile_safe_log._plan.nodes import SCALARS, Input, Step, inputs_of, upstream
+from compile_safe_log._dynamo.tracing.steps import Input, Step, inputs_of, upstream
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.verdicts import Stage
 from compile_safe_log._plan.text import write_plan
 from compile_safe_log._policy import refusals
 
-_TENSOR, _NUMBER = object(), object()
-# An op takes only tensors and numbers, so it is given a key. None is ever used twice.
-_keys = itertools.count()
+
+class _Calls:
+    def __init__(self) -> None:
+        self.table = tokens.Calls()
+        self.token: Variable | None = None
+        self.values: list[Input] = []
 
 
 def run_in_graph(trace: Trace, tx: Translator, call: Step) -> None:
+    """Add the node that makes a call when the backward pass reaches it."""
     call.must_run = False  # it runs here, not with the plan
     needed = upstream([call])
     steps = [step for step in trace.steps if step in needed]
@@ -43,19 +51,40 @@ def run_in_graph(trace: Trace, tx: Translator, call: Step) -> None:
         raise refusals.needs_seam("a call in a backward that CUDA graphs may replay")
     if trace.memory.stage is not Stage.WHOLE:
         return
-    key = next(_keys)
-    tensors: list[Proxy] = []
-    values = [_hand_over(trace, tx, item, tensors) for item in inputs]
-    notes = write_notes(steps, inputs) if placement.gpu_of(trace) else ""
-    _state.backward_calls[key] = write_plan(steps, inputs), values, notes
-    proxy = tx.output.create_proxy("call_function", _operator(), (tensors, key), {})
+    calls, tensors = trace.part(_Calls), list[Proxy]()
+    calls.token = calls.token or tx.output.synthetic_graph_input(tokens.blank, ())
+    layout = [_hand_over(trace, tx, item, tensors) for item in inputs]
+    notes = placement.write_notes(trace, steps, inputs)
+    calls.table.plans.append((write_plan(steps, inputs), layout, notes))
+    arguments = [calls.token.as_proxy(), *tensors], len(calls.table.plans) - 1
+    proxy = tx.output.create_proxy("call_function", _operator(), arguments, {})
     proxy.node.meta.update({"example_value": None, IS_LOG_CALL: True})
     trace.has_own_nodes = True
 
 
+def make_token(trace: Trace) -> None:
+    """Have the compiled code fill the token in, just before the graph."""
+    calls = trace.part(_Calls)
+    if calls.token is not None:
+        codegen = names.PyCodegen(trace.output.root_tx)
+        call_entry(codegen, "make_token", [Input(real=calls.table), *calls.values])
+        codegen.append_output(codegen.create_store(calls.token.source.local_name))
+        trace.output.pregraph_bytecode += codegen.get_instructions()
+        _save_for_backward(trace, variables.fake_of(calls.token))
+
+
+def _save_for_backward(trace: Trace, token: object) -> None:
+    """Have each Function save the token properly. Compiled autograd loses what is put on `ctx`."""
+    for node in (node for graph in regions.all_graphs(trace) for node in graph.nodes):
+        if (indexes := node.kwargs.get("saved_for_backward_idx")) is not None:
+            saved = trace.output.nn_modules[node.args[0].target].graph.output_node().args[0][1]
+            found = (n for n, item in enumerate(saved) if item.meta.get("example_value") is token)
+            node.update_kwarg("saved_for_backward_idx", [*indexes, *found])
+
+
 def keep_calls(graph: Graph) -> None:
-    """Compiled autograd drops a compiled backward's effect tokens, and the ops that take one."""
-    if not _state.backward_calls:
+    """Keep our op in the graph of compiled autograd, which drops those with effect tokens."""
+    if not _operator.cache_info().currsize:
         return
     for node in graph.find_nodes(op="call_function", target=names.with_effects):
         if node.args[1] is _operator():
@@ -67,49 +96,39 @@ def keep_calls(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def is_call(node: torch.fx.Node) -> bool:
-    return bool(_state.backward_calls) and node.target is _operator()
-
-
-def _hand_over(trace: Trace, tx: Translator, item: Input, tensors: list[Proxy]) -> object:
-    """The input itself if it is the same on every step. Else it is added to `tensors`."""
+def _hand_over(trace: Trace, tx: Translator, item: Input, tensors: list[Proxy]) -> int | str:
+    """Return an input's index behind the token, or else add it to `tensors` and say what it is."""
     variable = item.variable
-    if variable is None and item.origin is not None and type(item.real) is int:
-        # Dynamo makes it a symbol once it has changed, as a step number does.
-        variable = variables.variable_for(tx, item.real, item.origin).realize()
-    if variable is not None and variables.is_a(variable, names.SymNodeVariable):
+    if variable is None:
+        guard(trace, item.origin, "TYPE_MATCH")
+        trace.part(_Calls).values.append(item)
+        return len(trace.part(_Calls).values) - 1
+    if variables.is_a(variable, names.SymNodeVariable):
         dtype = tensor_copies.DTYPES[variable.python_type()]
         # No CUDA graph holds the op in any case, and on the CPU the number costs no wait.
         number = tensor_copies.number_as_tensor(trace, tx, variable.as_proxy(), dtype, "cpu")
         tensors.append(number.variable.as_proxy())
-        return _NUMBER
-    if item.variable is not None:
-        tensors.append(item.variable.as_proxy())
-        return _TENSOR
-    guard(trace, item.origin, "CONSTANT_MATCH" if type(item.real) in SCALARS else "ID_MATCH")
-    return item.real
+        return "number"
+    tensors.append(variable.as_proxy())
+    return "tensor"
 
 
-def _replay(tensors: list[torch.Tensor], key: int) -> None:
-    if key not in _state.backward_calls:
-        message = (
-            "uninstall() came between a forward and its backward, whose log calls are not made."
-        )
-        _state.report_once(message, message)
+def _replay(tensors: list[torch.Tensor], index: int) -> None:
+    if (token := tokens.find(tensors[0])) is None:
         return
-    plan, values, notes = _state.backward_calls[key]
+    plan, layout, notes = token.calls.plans[index]
     # Inductor reuses the memory of an op's inputs, and a handler may keep the record.
-    copies = (tensor.clone() for tensor in tensors)
+    copies = (tensor.clone() for tensor in tensors[1:])
 
-    def given(value: object) -> object:
-        if value is _NUMBER:
-            return next(copies).item()
-        return next(copies) if value is _TENSOR else value
+    def given(place: int | str) -> object:
+        if isinstance(place, int):
+            return token.values[place]
+        return next(copies).item() if place == "number" else next(copies)
 
     if notes:
-        entry.replay_on_device(plan, [*map(given, values)], None, notes)
+        entry.replay_on_device(plan, [*map(given, layout)], None, notes)
     else:
-        entry.replay(plan, [*map(given, values)])
+        entry.replay(plan, [*map(given, layout)])
 
 
 @functools.cache  # an op cannot be unregistered

@@ -19,8 +19,10 @@ from compile_safe_log._dynamo.internals.translators import frames_of, operator_o
 from compile_safe_log._dynamo.internals.variables import constant, fake_of
 from compile_safe_log._dynamo.tracing import tensor_copies
 from compile_safe_log._dynamo.tracing.purity import is_dtensor, is_pure, nodes_after
-from compile_safe_log._dynamo.tracing.trace import Stage, Trace
-from compile_safe_log._plan.nodes import Input, Operation, Step, inputs_of, needed_steps
+from compile_safe_log._dynamo.tracing.steps import Input, Step, inputs_of, needed_steps
+from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._dynamo.tracing.verdicts import Stage
+from compile_safe_log._plan.nodes import Operation
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import Refusal
 
@@ -55,12 +57,13 @@ def check(trace: Trace, tx: Translator) -> None:
             raise refusals.inside("in a subgraph of an autograd.Function's backward")
         if kind not in _SUPPORTED:
             raise refusals.inside(f"under {kind}")
+        trace.must_compile |= kind in ("cond", _REUSED)  # these allow no break
         if kind == _REUSED and "region_reuse" not in _state.seams:
             raise refusals.needs_seam("a call under nested_compile_region")
 
 
 def is_in_backward(trace: Trace, tx: Translator) -> bool:
-    """In a gradient hook, or in a Function's backward, which is traced as its forward's child."""
+    """Return whether this is a gradient hook, or a Function's backward."""
     if (tracer := trace.region) is None:
         return False
     return _kind(tracer) == _HOOK or (
@@ -70,24 +73,30 @@ def is_in_backward(trace: Trace, tx: Translator) -> bool:
 
 
 def forbid_reuse(trace: Trace) -> None:
-    """A region that is reused is not traced again, and its log calls would go unseen."""
+    """Keep the open regions from being reused, which would hide their log calls."""
     trace.part(_Unreusable).update(t for t in _open_regions(trace) if _kind(t) == _REUSED)
 
 
 def may_reuse_last_region(trace: Trace) -> bool:
+    """Return whether the region that has just been traced is free of logging."""
     unreusable = trace.part(_Unreusable)
     finished = {tracer for tracer in unreusable if tracer.parent is trace.output.current_tracer}
     unreusable -= finished
     return not finished
 
 
+def all_graphs(trace: Trace) -> list[Graph]:
+    """Return the main graph and its subgraphs, finished or not."""
+    modules = [m for m in trace.output.nn_modules.values() if isinstance(m, GraphModule)]
+    return [*(tracer.graph for tracer in trace.output.tracers), *(m.graph for m in modules)]
+
+
 def has_collectives(trace: Trace) -> bool:
-    """Whether ranks could wait for each other in the graph so far. Their graphs must then agree."""
+    """Return whether ranks could wait for each other in the graph so far."""
     if not _has_process_group():
         return False
     found = trace.part(_Collectives)
-    modules = [m for m in trace.output.nn_modules.values() if isinstance(m, GraphModule)]
-    for graph in [*(tracer.graph for tracer in trace.output.tracers), *(m.graph for m in modules)]:
+    for graph in all_graphs(trace):
         for node in reversed(graph.nodes):
             if found.are_present or node in found.checked:
                 break
@@ -99,7 +108,7 @@ def has_collectives(trace: Trace) -> bool:
 
 
 def may_communicate_after(trace: Trace, position: GraphNode | None) -> bool:
-    """Whether a later node of the main graph could be a collective, or hide one."""
+    """Return whether a later node of the main graph could be a collective, or hide one."""
     if not _has_process_group():
         return False
     for node in nodes_after(trace.output.graph, position):
@@ -194,7 +203,7 @@ def _widen(
 
 
 def _as_floats(node: GraphNode) -> GraphNode:
-    """The backward of `cond` wants a gradient for each output, so integers leave as their bits."""
+    """Return an integer's bits as floats, because `cond` wants a gradient for each output."""
     fake = node.meta["example_value"]
     if fake.is_floating_point() or fake.is_complex():
         return node
@@ -207,7 +216,7 @@ def _as_floats(node: GraphNode) -> GraphNode:
 
 
 def _add_outputs(graph: Graph, nodes: list[GraphNode], *, is_nested: bool) -> tuple[Any, ...]:
-    """Returns all the outputs."""
+    """Add outputs to a subgraph, and return all of them."""
     (output,) = graph.find_nodes(op="output")
     results, *saved = output.args[0] if is_nested else output.args
     if not isinstance(results, (tuple, list)):
@@ -218,7 +227,7 @@ def _add_outputs(graph: Graph, nodes: list[GraphNode], *, is_nested: bool) -> tu
 
 
 def _padding(graph: Graph, fake: Fake) -> GraphNode:
-    """What the branch that does not log returns in the place of a logged tensor."""
+    """Return what the branch that does not log returns in the place of a logged tensor."""
     sizes = {
         str(example): node
         for node in graph.find_nodes(op="placeholder")
@@ -236,7 +245,7 @@ def _padding(graph: Graph, fake: Fake) -> GraphNode:
 
 
 def _ignore_gradients(node: Any, backward: Graph, first: int, count: int) -> None:
-    """A Function's backward graph takes a gradient for each output, before its saved values."""
+    """Have a Function's backward graph take, and ignore, gradients for new outputs."""
     indexes = [*node.kwargs["non_differentiable_idx"], *range(first, first + count)]
     node.update_kwarg("non_differentiable_idx", indexes)
     if (dtypes := node.kwargs.get("output_grad_dtypes")) is not None:
@@ -256,7 +265,7 @@ def _predicate(trace: Trace, tx: Translator, node: Any) -> Input:
 
 
 def _node_of(tx: Translator, tracer: Tracer) -> tuple[GraphNode, list[GraphModule]]:
-    """The node that runs a subgraph, and all the subgraphs that it is given."""
+    """Return the node that runs a subgraph, and all the subgraphs that it is given."""
     for node in reversed(tx.output.current_tracer.graph.nodes):
         if isinstance(node.target, names.HigherOrderOperator):
             targets = [item.target for item in node.all_input_nodes if item.op == "get_attr"]

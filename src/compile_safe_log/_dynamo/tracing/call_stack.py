@@ -9,12 +9,11 @@ from collections.abc import Iterator
 
 import torch
 
-from compile_safe_log._dynamo.internals import names, releases
+from compile_safe_log._dynamo.internals import names, releases, side_effects
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator, Variable
 from compile_safe_log._dynamo.internals.translators import contexts_of, frames_of, parent_of
 from compile_safe_log._dynamo.internals.variables import field, is_a, real_value
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Site
 from compile_safe_log._plan.stand_ins import Path, Scope, is_dynamo_code
 from compile_safe_log._policy import bytecode
 
@@ -22,23 +21,20 @@ JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INT
 EXITS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
-def site_of(tx: Translator) -> Site:
-    return tuple((id(frame.f_code), frame.instruction_pointer) for frame in frames_of(tx))
-
-
 def line_of(tx: Translator) -> int:
+    """Return the line of the instruction that is being traced."""
     return int(getattr(tx.current_instruction.positions, "lineno", None) or tx.lineno)
 
 
 def place_of(tx: Translator) -> Path:
-    """The innermost frame alone, for a step that looks no further. It saves calls on every step."""
+    """Return the innermost frame alone, for a step that looks no further up."""
     frames = list(frames_of(tx))
     frame = next((frame for frame in frames if not is_dynamo_code(frame.f_code)), frames[-1])
     return ((Scope.of(frame.f_code, frame.f_globals), line_of(frame)),)
 
 
 def path_of(trace: Trace, tx: Translator) -> Path:
-    """The frames that eager code would have on its stack, from the compiled function down."""
+    """Return the frames that eager code would have, from the compiled function down."""
     path: list[tuple[Scope, int]] = []
     for frame in frames_of(tx):
         if path and _calls_module(trace, frame):
@@ -51,6 +47,7 @@ def path_of(trace: Trace, tx: Translator) -> Path:
 
 
 def next_opname(tx: Translator) -> str:
+    """Return the name of the instruction that will be traced next."""
     instruction = tx.instructions[tx.instruction_pointer]
     while instruction.opname == "JUMP_FORWARD":
         instruction = instruction.target
@@ -58,19 +55,20 @@ def next_opname(tx: Translator) -> str:
 
 
 def is_in_returned_generator(tx: Translator) -> bool:
-    """Dynamo runs a generator that outlives the graph to its end, when the graph ends."""
+    """Return whether Dynamo is running a generator that outlives the graph."""
     root = tx.output.root_tx
     is_returning = root.current_instruction.opname.startswith("RETURN_")
     return tx.output.should_exit or (tx is not root and is_returning)
 
 
 def is_in_unrolled_generator(tx: Translator) -> bool:
+    """Return whether this release runs the enclosing generator all at once."""
     frames = () if releases.HAS_LAZY_GENERATORS else frames_of(tx)
     return any(bytecode.suspends(frame.f_code) for frame in frames)
 
 
 def may_catch(tx: Translator) -> bool:
-    """Whether an exception raised here could be stopped inside the compiled code."""
+    """Return whether an exception raised here could be stopped inside the compiled code."""
     handlers = ((frame, start) for frame in frames_of(tx) for start in _handlers(frame))
     return any(_is_except_block(frame, start) for frame, start in handlers) or any(
         _may_suppress(tx, context) for context in contexts_of(tx)
@@ -78,7 +76,7 @@ def may_catch(tx: Translator) -> bool:
 
 
 def _handlers(tx: Translator) -> Iterator[Instruction]:
-    """The first instruction of each block to which an exception would go."""
+    """Yield the first instruction of each block to which an exception would go."""
     if sys.version_info < (3, 11):
         yield from (b.target for b in tx.block_stack if b.inst.opname == "SETUP_FINALLY")
     entry, seen = tx.current_instruction.exn_tab_entry, set()
@@ -89,7 +87,7 @@ def _handlers(tx: Translator) -> Iterator[Instruction]:
 
 
 def _is_except_block(tx: Translator, start: Instruction) -> bool:
-    """Not a `with`, nor a `finally` from which every way leads to raising the exception again."""
+    """Return False for a `with`, and for a `finally` that always raises again."""
     opnames, seen, queue = [], set(), [tx.indexof[start]]
     while queue:
         index = queue.pop()
@@ -111,7 +109,7 @@ def _may_suppress(tx: Translator, context: Variable) -> bool:
         context, names.GenericContextWrappingVariable
     ):  # one of PyTorch's own, such as `no_grad`
         return False
-    generator = tx.output.side_effects.store_attr_mutations.get(context, {}).get("gen")
+    generator = side_effects.stored_fields(tx.output, context).get("gen")
     if is_a(generator, names.LocalGeneratorObjectVariable):
         return bytecode.has_except(generator.get_code())  # type: ignore[union-attr]
     leave = bytecode.python_function(type(field(context, "cm_obj")).__exit__)
@@ -125,7 +123,7 @@ def _calls_module(trace: Trace, tx: Translator) -> bool:
 
 @functools.cache
 def _module_call_path() -> Path:
-    """The two frames of `Module.__call__`, found by following its calls."""
+    """Return the two frames of `Module.__call__`, found by following its calls."""
     path = []
     function = bytecode.python_function(torch.nn.Module.__call__)
     for callee in ("_call_impl", "forward_call"):

@@ -9,6 +9,7 @@ from typing import Any
 from compile_safe_log._decisions import OWN_GUARD
 from compile_safe_log._dynamo.internals import names, releases
 from compile_safe_log._dynamo.internals.protocols import Source
+from compile_safe_log._dynamo.internals.variables import source_name
 from compile_safe_log._dynamo.tracing.trace import Trace
 
 
@@ -60,12 +61,12 @@ def guard_not_shadowed(trace: Trace, source: Source, name: str) -> None:
 def guard_together(
     trace: Trace, sources: Sequence[Source], claim: str, check: Callable[..., bool]
 ) -> None:
-    """Like `guard_that`, for a check that takes the values of several sources."""
+    """Do as `guard_that` does, for a check that takes the values of several sources."""
     if not trace.has_guards:
         return
     for source in sources:
         guard(trace, source, "TYPE_MATCH")
-    texts = [source.name() if releases.SOURCE_NAME_IS_METHOD else source.name for source in sources]
+    texts = [*map(source_name, sources)]
 
     def LOGGING_STATE(builder: Any, _: Any) -> None:
         helpers = {**names.get_closure_vars(), "___check_logging": check}
@@ -78,7 +79,7 @@ def guard_together(
 
 
 def _anchor(trace: Trace) -> Source:
-    """Every guard needs a source, even one that looks at none."""
+    """Return a source for a guard that looks at none, because every guard needs one."""
     return trace.output.root_tx.import_source("logging")
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from torch.fx import Node
 
+from compile_safe_log._dynamo.internals import side_effects
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of
 from compile_safe_log._dynamo.internals.variables import (
@@ -30,51 +31,60 @@ IS_LOG_CALL = "compile_safe_log_call"
 
 
 class Proof:
-    def __init__(self, tx: Translator, is_conditional: bool, handed: Iterable[object]) -> None:
+    """What a stretch of code has done since the proof was opened."""
+
+    def __init__(
+        self, trace: Trace, tx: Translator, is_conditional: bool, handed: Iterable[object]
+    ) -> None:
         """Conditional code runs in the graph on every step, so it must not be able to fail."""
         self.is_conditional = is_conditional
+        self.may_use_up_iterators = False
         self.nodes: list[Node] = []
         self.outcomes: set[str] = set()  # the modes of the log calls that it has met
-        self._tx = tx
+        self._trace, self._tx = trace, tx
         self._graph = tx.output.current_tracer.graph
         self._position = next(iter(reversed(self._graph.nodes)), None)
+        self._changes = len(trace.changes)
         self._obstacle = ""
-        self.changed: list[Variable] = []
         self._counts = self._count()
         self._roots = [*handed, *([*f.stack, *f.symbolic_locals.values()] for f in frames_of(tx))]
 
     def obstacle(self) -> str:
-        """What the code has done so far besides logging, to follow the word "it". Else ""."""
+        """Return what the code has done besides logging, to follow the word "it", or ""."""
         new = list(purity.nodes_after(self._graph, self._position))[::-1]
         self._position = new[-1] if new else self._position
         self.nodes += new
         self._obstacle = self._obstacle or next(filter(None, map(self._objection, new)), "")
-        if any(map(self.is_older, self.changed)):
+        changed, self._changes = self._trace.changes[self._changes :], len(self._trace.changes)
+        if any(
+            self.is_older(v) and not (self.may_use_up_iterators and is_iterator(v)) for v in changed
+        ):
             self.object_to("changes an object that the program can read")
-        self.changed.clear()
+
         for what, before, now in zip(_COUNTED, self._counts, self._count(), strict=True):
             self._obstacle = self._obstacle or (what if now != before else "")
         return self._obstacle
 
     def object_to(self, obstacle: str) -> None:
+        """Record that the code has done something besides logging."""
         self._obstacle = self._obstacle or obstacle
 
     def is_older(self, variable: Variable) -> bool:
-        """Whether an object was there before this code began."""
+        """Return whether an object was there before this code began."""
         is_outside = not is_new(variable) and not is_iterator(variable)
         return is_outside or id(variable) in self._older
 
     @functools.cached_property
     def _older(self) -> set[int]:
         # Looked for late, which is safe: nothing older can come to hold something new unnoticed.
-        effects = self._tx.output.side_effects
-        outside = [item for item in effects.id_to_variable.values() if not is_new(item)]
+        output = self._tx.output
+        outside = [item for item in side_effects.tracked_variables(output) if not is_new(item)]
         found: set[int] = set()
         queue: list[object] = [*self._roots, *outside]
         while queue:
             new = [item for item in variables_in(queue) if id(item) not in found]
             found.update(map(id, new))
-            queue = [effects.store_attr_mutations.get(item, {}) for item in new]
+            queue = [side_effects.all_stored_fields(output).get(item, {}) for item in new]
         return found
 
     def _objection(self, node: Node) -> str:
@@ -93,7 +103,7 @@ class Proof:
     def _count(self) -> tuple[int, ...]:
         output = self._tx.output
         prints = sum(len(vars(frame).get("debug_locals", ())) for frame in frames_of(self._tx))
-        return len(output.random_calls), len(output.side_effects.tensor_hooks), prints
+        return len(output.random_calls), side_effects.count_hooks(output), prints
 
 
 _COUNTED = "draws a random number", "registers a hook", "makes a call that PyTorch reorders"
@@ -104,10 +114,12 @@ class _Open(list[Proof]):
 
 
 def open_proofs(trace: Trace) -> list[Proof]:
+    """Return the proofs that are under way, the outermost first."""
     return trace.part(_Open)
 
 
 def is_in_whole_helper(trace: Trace) -> bool:
+    """Return whether a cached helper is being traced, to be deferred whole."""
     return not all(proof.is_conditional for proof in open_proofs(trace))
 
 
@@ -115,19 +127,15 @@ def is_in_whole_helper(trace: Trace) -> bool:
 def proving(
     trace: Trace, tx: Translator, *, is_conditional: bool, handed: Iterable[object] = ()
 ) -> Iterator[Proof]:
-    open_proofs(trace).append(proof := Proof(tx, is_conditional, handed))
+    """Yield a proof that watches the code which is traced inside the block."""
+    open_proofs(trace).append(proof := Proof(trace, tx, is_conditional, handed))
     try:
         yield proof
     finally:
         open_proofs(trace).remove(proof)
 
 
-def note_change(trace: Trace, variable: Variable) -> None:
-    for proof in open_proofs(trace):
-        proof.changed.append(variable)
-
-
 def note_operands(trace: Trace, operands: Iterable[Variable | None]) -> None:
-    """Dynamo does not always count it as a change when an iterator moves on."""
-    for operand in filter(is_iterator, operands) if open_proofs(trace) else ():
-        note_change(trace, unwrap(operand))
+    """Count each iterator as changed, because Dynamo does not always do so."""
+    if open_proofs(trace):
+        trace.changes += map(unwrap, filter(is_iterator, operands))

@@ -1,7 +1,9 @@
-"""Where a graph runs: on which device, and on which of its streams."""
+"""Where a graph runs: on which device and stream, and what its plan must know of that."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +14,13 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.translators import contexts_of
 from compile_safe_log._dynamo.internals.variables import is_a, unwrap
 from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.tracing.steps import Input, Step
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.device_notes import DeviceNotes
+from compile_safe_log._plan.nodes import Attribute, Call, Node, Slot, walk
 
 _SET_STREAM = frozenset({"set_stream", "_set_stream_by_id", "_cuda_setStream"})
+_READ_EVERY_ELEMENT = ("tolist", "cpu", "numpy")
 
 
 class _Switches:
@@ -24,18 +30,19 @@ class _Switches:
 
 
 def is_on_gpu(fake: Any) -> bool:
+    """Return whether a value is a tensor on a GPU."""
     return isinstance(fake, torch.Tensor) and hardware.is_gpu(fake.device)
 
 
 def gpu_of(trace: Trace) -> torch.device | None:
-    """The first GPU that the graph so far uses."""
+    """Return the first GPU that the graph so far uses."""
     nodes = (node for tracer in trace.output.tracers for node in tracer.graph.nodes)
     fakes = (node.meta.get("example_value") for node in nodes)
     return next((fake.device for fake in fakes if fake is not None and is_on_gpu(fake)), None)
 
 
 def may_be_on_side_stream(trace: Trace) -> bool:
-    """Whether work that is added now may go to another stream than the one that the plan is on."""
+    """Return whether work that is added now may go to another stream than the plan's."""
     found = trace.part(_Switches)
     for node in purity.nodes_after(trace.output.tracers[0].graph, found.checked_at):
         found.are_present |= getattr(node.target, "__name__", "") in _SET_STREAM
@@ -44,3 +51,37 @@ def may_be_on_side_stream(trace: Trace) -> bool:
     return found.are_present or any(
         is_a(item, names.StreamContextVariable, names.StreamVariable) for item in contexts
     )
+
+
+def write_notes(trace: Trace, steps: Sequence[Step], inputs: Sequence[Input]) -> str:
+    """Return the text of a plan's `DeviceNotes`, or "" if the graph uses no GPU."""
+    if not gpu_of(trace):
+        return ""
+    bodies: dict[tuple[Node, ...], int] = {(): 0}
+    readers: dict[Slot, set[int]] = {}
+    wanted_whole: set[Node] = set()
+    unsafe: set[Slot] = {item for item in inputs if item.is_on_device}
+    for step in steps:
+        body = bodies.setdefault(tuple(step.conditions), len(bodies))
+        slots = step.reads()
+        for slot in slots:
+            readers.setdefault(slot, set()).add(body)
+        if not unsafe.isdisjoint(slots) or _shows_object(step):
+            unsafe.add(step)
+        for node in walk(step.value):
+            match node:
+                case Call(Attribute(Call(Attribute(owner, "clone")) | owner, name)):
+                    wanted_whole.update([owner] * (name in _READ_EVERY_ELEMENT))
+    notes = DeviceNotes(
+        [(n, [*readers[i]], i in wanted_whole) for n, i in enumerate(inputs) if i.is_on_device],
+        [place for place, item in enumerate(inputs) if item.is_borrowed],
+        [index for index, step in enumerate(steps) if step in unsafe],
+        list(dict.fromkeys(step.label for step in steps if step.is_call)),
+    )
+    return json.dumps(notes)
+
+
+def _shows_object(step: Step) -> bool:
+    """Return whether a step makes text of an object, which may hold a tensor and read it."""
+    makes_text = step.is_call or isinstance(step.example, str)
+    return makes_text and not all(item.is_inert for item in step.live_inputs)

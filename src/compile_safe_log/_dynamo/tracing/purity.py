@@ -16,7 +16,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_safe_log._dynamo.internals import names
-from compile_safe_log._dynamo.internals.protocols import Fake, Output
+from compile_safe_log._dynamo.internals.protocols import Variable
+from compile_safe_log._dynamo.internals.variables import fake_of, is_a
+from compile_safe_log._dynamo.tracing.steps import Moment
+from compile_safe_log._dynamo.tracing.trace import Trace
 
 
 class Effect(enum.IntEnum):
@@ -25,6 +28,10 @@ class Effect(enum.IntEnum):
     READS = 2  # it writes no tensor, but may draw random numbers or talk to other ranks
     WRITES_FIRST = 3  # it changes its first operand, and no other
     UNKNOWN = 4
+
+
+def _words(*lines: str) -> frozenset[str]:
+    return frozenset(" ".join(lines).split())
 
 
 def _members(owner: object, words: str) -> frozenset[object]:
@@ -36,6 +43,7 @@ _HARMLESS_OPERATORS = _members(
     operator, "add sub mul truediv neg pos abs eq ne lt le gt ge and_ or_ xor invert not_ getitem"
 ) | {getattr}
 _PURE_OPERATORS = _members(operator, "floordiv mod pow matmul lshift rshift")
+_MAY_FAIL_ON_NUMBERS = _PURE_OPERATORS | {operator.truediv}
 _UPDATES = _members(operator, "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
 # Functions written in Python have no schema. They are pure unless an option says otherwise.
 _PURE_IN_PYTHON = _members(
@@ -47,88 +55,20 @@ _PURE_IN_PYTHON = _members(
     | _members(_F, "binary_cross_entropy binary_cross_entropy_with_logits")
 )
 _RANDOM_IN_PYTHON = _members(_F, "dropout dropout1d dropout2d dropout3d gumbel_softmax")
-_CONVERSIONS = frozenset(["float", "double", "half", "bfloat16", "int", "long", "bool"])
-_PURE_METHODS = _CONVERSIONS | {
-    "cpu",
-    "to_local",
-    "tolist",
-    "numpy",
-    "unique",
-    "unique_consecutive",
-    "type",
-}
-_HARMLESS = _CONVERSIONS | frozenset(
-    [
-        "sum",
-        "nansum",
-        "mean",
-        "nanmean",
-        "std",
-        "var",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "aminmax",
-        "argmax",
-        "argmin",
-        "all",
-        "any",
-        "prod",
-        "norm",
-        "count_nonzero",
-        "linalg_norm",
-        "linalg_vector_norm",
-        "isfinite",
-        "isnan",
-        "isinf",
-        "isclose",
-        "isposinf",
-        "isneginf",
-        "detach",
-        "clone",
-        "contiguous",
-        "to",
-        "type_as",
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "t",
-        "expand",
-        "stack",
-        "cat",
-        "size",
-        "numel",
-        "dim",
-        "stride",
-        "where",
-        "abs",
-        "square",
-        "zeros_like",
-        "ones_like",
-        "full",
-    ]
+_CONVERSIONS = "float double half bfloat16 int long bool"
+_PURE_METHODS = _words(_CONVERSIONS, "cpu to_local tolist numpy unique unique_consecutive type")
+_HARMLESS = _words(
+    _CONVERSIONS,
+    "sum nansum mean nanmean std var max min amax amin aminmax argmax argmin all any prod",
+    "norm count_nonzero linalg_norm linalg_vector_norm abs square where",
+    "isfinite isnan isinf isclose isposinf isneginf",
+    "detach clone contiguous to type_as zeros_like ones_like full size numel dim stride",
+    "view reshape flatten squeeze unsqueeze transpose permute t expand stack cat",
 )
 # Their results are on the host, or have sizes that depend on the data.
-READS_DATA = frozenset(
-    [
-        "item",
-        "tolist",
-        "numpy",
-        "cpu",
-        "nonzero",
-        "argwhere",
-        "masked_select",
-        "unique",
-        "unique_consecutive",
-        "bincount",
-        "equal",
-        "allclose",
-    ]
+READS_DATA = _words(
+    "item tolist numpy cpu equal allclose",
+    "nonzero argwhere masked_select unique unique_consecutive bincount",
 )
 # Pointwise, but they raise on an integer zero.
 _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
@@ -141,7 +81,7 @@ OWN_COPY = "compile_safe_log_copy"  # marks our copy of a NumPy array, which has
 
 
 def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}) -> Effect:
-    """`target` is a function, or the name of a method of tensors."""
+    """Return what a function, or the tensor method of this name, is known to do."""
     if kwargs.get("out") is not None:
         return Effect.UNKNOWN
     if isinstance(target, str):
@@ -168,6 +108,7 @@ def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] =
 
 
 def effect_of_node(node: Node) -> Effect:
+    """Return what a node of the graph is known to do."""
     if node.op in ("placeholder", "get_attr", "output"):
         return Effect.HARMLESS
     if node.meta.get(OWN_COPY):
@@ -177,7 +118,9 @@ def effect_of_node(node: Node) -> Effect:
     effect = effect_of(node.target, node.args, node.kwargs)
     fakes = [item.meta.get("example_value") for item in (node, *node.all_input_nodes)]
     if effect <= Effect.PURE and not any(isinstance(fake, torch.Tensor) for fake in fakes):
-        effect = Effect.HARMLESS  # arithmetic on sizes
+        # Arithmetic on sizes, which fails only on some values of a right operand that may change.
+        is_open = node.target in _MAY_FAIL_ON_NUMBERS and isinstance(node.args[1], Node)
+        effect = Effect.PURE if is_open else Effect.HARMLESS
     elif node.target is operator.getitem and any(isinstance(f, torch.Tensor) for f in fakes[2:]):
         effect = Effect.PURE  # an index may be out of range
     elif node.target is operator.pow and type(node.args[1]) in (int, float):
@@ -187,11 +130,12 @@ def effect_of_node(node: Node) -> Effect:
 
 
 def is_pure(node: Node) -> bool:
+    """Return whether a node does nothing but compute its result."""
     return effect_of_node(node) <= Effect.PURE
 
 
 def works_on_examples(node: Node) -> bool:
-    """Real kernels refuse some shapes and dtypes, or warn of them, where fake tensors do not."""
+    """Return whether the real kernel takes these shapes and dtypes without a complaint."""
     fakes = {item: item.meta.get("example_value") for item in node.all_input_nodes}
     tensors = [fake for fake in fakes.values() if isinstance(fake, torch.Tensor)]
     if not tensors:
@@ -224,12 +168,18 @@ def _hint(number: Any) -> Any:
     return (number.node.hint or 0) if is_symbolic else number
 
 
+def has_one_element(tensor: Any) -> bool:
+    """Return whether a tensor is known to, without a guard on a symbolic size."""
+    return all(type(length) is int and length == 1 for length in tensor.shape)
+
+
 def sets_grad_mode(node: Node) -> bool:
+    """Return whether a node switches gradients on or off."""
     return node.target is _SET_GRAD_MODE
 
 
 def written_by(node: Node, modules: Mapping[str, object]) -> list[Any]:
-    """The fake tensors that a node may change. `modules` holds the subgraphs that it may run."""
+    """Return the fake tensors that a node may change. `modules` holds its subgraphs."""
     effect = effect_of_node(node)
     operands = node.all_input_nodes
     if isinstance(node.target, names.HigherOrderOperator):
@@ -246,20 +196,25 @@ def written_by(node: Node, modules: Mapping[str, object]) -> list[Any]:
 
 
 def nodes_after(graph: Any, position: Node | None) -> Iterator[Node]:
-    """The nodes that have been added since `position`, the newest first."""
+    """Yield the nodes that have been added since `position`, the newest first."""
     for node in reversed(graph.nodes):
         if node is position:
             return
         yield node
 
 
-def is_written_since(output: Output, position: Node | None, fakes: Iterable[Fake]) -> bool:
-    storages = storages_of(fakes)
-    later = nodes_after(output.tracers[0].graph, position)
-    return any(storages & storages_of(written_by(node, output.nn_modules)) for node in later)
+def has_changed(trace: Trace, parts: Iterable[Variable], since: Moment) -> bool:
+    """Return whether the frame has written to one of these tensors or objects since a moment."""
+    parts = list(parts)
+    if not set(parts).isdisjoint(trace.changes[since.changes :]):
+        return True
+    storages = storages_of(fake_of(part) for part in parts if is_a(part, names.TensorVariable))
+    later = nodes_after(trace.output.tracers[0].graph, since.node) if storages else ()
+    return any(storages & storages_of(written_by(n, trace.output.nn_modules)) for n in later)
 
 
 def storages_of(tensors: Iterable[Any]) -> set[int]:
+    """Return a key for the memory of each tensor, which its views share."""
     storages = set()
     for tensor in tensors:
         try:
@@ -270,6 +225,7 @@ def storages_of(tensors: Iterable[Any]) -> set[int]:
 
 
 def is_dtensor(value: object) -> bool:
+    """Return whether a value is a DTensor, without importing that."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and issubclass(type(value), kind)
 

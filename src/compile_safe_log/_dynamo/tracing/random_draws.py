@@ -8,27 +8,20 @@ import torch
 from torch.fx import Node as GraphNode
 from torch.fx import Proxy
 
-from compile_safe_log._dynamo.internals import names, variables
+from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.tracing import purity
 from compile_safe_log._dynamo.tracing.call_stack import place_of
 from compile_safe_log._dynamo.tracing.purity import Effect
-from compile_safe_log._dynamo.tracing.tensor_copies import as_output
+from compile_safe_log._dynamo.tracing.steps import Input, Step
+from compile_safe_log._dynamo.tracing.tensor_copies import as_output, nodes_for_logging
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import Input, Items, Step
+from compile_safe_log._plan.nodes import Items
 
 
 def keep(trace: Trace, tx: Translator, needed: Iterable[Input]) -> list[Step]:
-    """A step that does nothing with their results, which makes those outputs of the graph."""
-    held = variables.variables_in([tx.stack, [item.variable for item in needed]])
-    alive = {item.as_proxy().node for item in held if variables.is_a(item, names.TensorVariable)}
-    dead: dict[GraphNode, None] = {}
-    queue = [node for node in trace.spare_nodes if node.graph is trace.output.graph]
-    while queue:
-        node = queue.pop()
-        if node not in dead and node not in alive and all(user in dead for user in node.users):
-            dead[node] = None
-            queue += node.all_input_nodes
+    """Return a step that does nothing with their results, which makes those outputs."""
+    dead = nodes_for_logging(trace, tx, needed)
     outputs = [_as_output(trace, tx, node) for node in dead if _may_draw(node)]
     return [Step(Items(tuple, outputs), place_of(tx))] if outputs else []
 

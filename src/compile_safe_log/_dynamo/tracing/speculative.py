@@ -12,10 +12,12 @@ from typing import Any, NoReturn, TypeGuard
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a, real_value, unwrap
-from compile_safe_log._dynamo.tracing.call_stack import place_of, site_of
-from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan import previews
-from compile_safe_log._plan.nodes import UNKNOWN, Site, Step, ingredients
+from compile_safe_log._dynamo.tracing import previews
+from compile_safe_log._dynamo.tracing.call_stack import place_of
+from compile_safe_log._dynamo.tracing.steps import Site, Step, ingredients
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy.leaves import family_of
 
 
@@ -67,10 +69,11 @@ class HostValue(Speculative):
         self.step = step
 
     def realize(self) -> NoReturn:
+        """Trace again, and leave this value to Dynamo, because the program uses it."""
         self.trace.deny(ingredients(self.step))
 
     def lazy_isinstance(self, kind: type) -> bool:
-        """Dynamo asks these two of whatever it stores or loads, which is no use of the value."""
+        """Answer the two questions that Dynamo asks of whatever it stores or loads."""
         return kind not in (names.DeletedVariable, names.RemovableHandleVariable) and self.realize()
 
 
@@ -99,6 +102,7 @@ class MethodReference(Speculative):
         self.resolved: Variable | None = None
 
     def resolve(self) -> Variable:
+        """Have Dynamo look the method up."""
         if self.resolved is None:
             self.resolved = self.look_up().realize()
             self.source = self.resolved.source
@@ -106,8 +110,7 @@ class MethodReference(Speculative):
 
     def realize(self) -> Variable:
         if self.resolved is None and self.site is not None:
-            self.trace.memory.denied.add(self.site)
-            self.trace.restart()
+            self.trace.restart_with(Verdict.USED, [self.site])
         return self.resolve()
 
     def is_realized(self) -> bool:
@@ -118,10 +121,12 @@ class MethodReference(Speculative):
 
 
 def is_host(variable: object) -> TypeGuard[HostValue]:
+    """Return whether this is a value that the plan computes."""
     return type(variable) is HostValue
 
 
 def is_method(variable: object) -> TypeGuard[MethodReference]:
+    """Return whether this is a method that Dynamo has not looked up itself."""
     return type(variable) is MethodReference
 
 
@@ -138,13 +143,13 @@ def record(trace: Trace, tx: Translator, step: Step) -> HostValue:
 
 
 def receiver_value(variable: Variable) -> Any:
-    """The logger, or the like, that a variable stands for. UNKNOWN if it is none."""
+    """Return the logger, or the like, that a variable stands for. UNKNOWN if it is none."""
     value = variable.step.example if is_host(variable) else real_value(variable)
     return value if value is not UNKNOWN and family_of(value) else UNKNOWN
 
 
 def constant_value(variable: Variable) -> Any:
-    """The value of a constant, which is guarded from now on, or UNKNOWN."""
+    """Return the value of a constant, which is guarded from now on, or UNKNOWN."""
     if is_a(unwrap(variable), Speculative) or not variable.realize().is_python_constant():
         return UNKNOWN
     return variable.as_python_constant()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,10 +13,17 @@ from torch.fx import Proxy
 
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Fake, Translator, Variable
-from compile_safe_log._dynamo.internals.variables import constant, fake_of, field, is_a
+from compile_safe_log._dynamo.internals.variables import (
+    constant,
+    fake_of,
+    field,
+    is_a,
+    variables_in,
+)
 from compile_safe_log._dynamo.tracing import placement, purity
+from compile_safe_log._dynamo.tracing.steps import Input, Moment
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import UNKNOWN, Input, Node, Slot, method_call
+from compile_safe_log._plan.nodes import UNKNOWN, Node, Slot, method_call
 
 _LARGEST_EXAMPLE = 4096
 DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
@@ -31,7 +39,7 @@ class _Copies:
 
 
 def copy_tensor(trace: Trace, tx: Translator, variable: Variable) -> Input:
-    """One copy serves every call that logs a tensor, until something may have changed it."""
+    """Return a copy, which serves every call until something may have changed the tensor."""
     copies = trace.part(_Copies)
     node, fake = variable.as_proxy().node, fake_of(variable)
     original, options = variable, {}
@@ -55,6 +63,7 @@ def copy_tensor(trace: Trace, tx: Translator, variable: Variable) -> Input:
 
 
 def copy_array(trace: Trace, tx: Translator, variable: Variable) -> Input:
+    """Return a copy of a NumPy array, made in the graph."""
     copy = as_output(trace, variable.call_method(tx, "copy", [], {}))
     copy.variable.as_proxy().node.meta[purity.OWN_COPY] = True
     trace.part(_Copies).originals[copy] = variable
@@ -62,25 +71,39 @@ def copy_array(trace: Trace, tx: Translator, variable: Variable) -> Input:
 
 
 def on_side_streams(trace: Trace) -> set[Slot]:
+    """Return the copies that may be made on another stream than the plan's."""
     return trace.part(_Copies).on_side_streams
 
 
 def borrow_host_inputs(trace: Trace) -> None:
-    """One CPU node costs a GPU's graph its CUDA graph, so the plan copies the CPU inputs."""
+    """Have the plan copy the CPU inputs, since one CPU node would cost the CUDA graph."""
     for copy, original in trace.part(_Copies).originals.items() if placement.gpu_of(trace) else ():
-        fake, node = fake_of(original), original.as_proxy().node
-        is_input = node.op == "placeholder" and original.source is not None
+        is_input = original.as_proxy().node.op == "placeholder" and original.source is not None
         if (
             is_input
             and not copy.is_on_device
             and not is_a(original, names.UnspecializedPythonVariable)
         ):
-            if not purity.is_written_since(trace.output, None, [fake]):
+            if not purity.has_changed(trace, [original], Moment(None, 0)):
                 copy.variable, copy.is_borrowed = original, True
 
 
+def nodes_for_logging(trace: Trace, tx: Translator, kept: Iterable[Input] = ()) -> list[GraphNode]:
+    """Return the nodes of the main graph that feed nothing but log calls, other than by `kept`."""
+    held = variables_in([tx.stack, [item.variable for item in kept]])
+    alive = {item.as_proxy().node for item in held if is_a(item, names.TensorVariable)}
+    found: dict[GraphNode, None] = {}
+    queue = [node for node in trace.spare_nodes if node.graph is trace.output.graph]
+    while queue:
+        node = queue.pop()
+        if node not in found and node not in alive and all(user in found for user in node.users):
+            found[node] = None
+            queue += node.all_input_nodes
+    return list(found)
+
+
 def remove_spare_nodes(trace: Trace) -> None:
-    """Called on the finished graph: take out the pure work that no call has come to need."""
+    """Remove from a finished graph the pure work that no call has come to need."""
     _remove_unused(trace, list(trace.spare_nodes))
     _bypass_needless_copies(trace)
     _remove_unused(trace, trace.part(_Copies).clones)
@@ -108,7 +131,7 @@ def _remove_unused(trace: Trace, queue: list[GraphNode]) -> None:
 
 
 def _bypass_needless_copies(trace: Trace) -> None:
-    """A new tensor that only its copy uses, such as a sum made for a log line, needs no copy."""
+    """Skip the copy of a new tensor that nothing else uses, such as a logged sum."""
     for clone in trace.part(_Copies).clones:
         if clone._erased or clone.target != "clone":
             continue
@@ -123,6 +146,7 @@ def _bypass_needless_copies(trace: Trace) -> None:
 
 
 def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
+    """Return the expression for a symbolic number."""
     kind = variable.python_type()
     hint = getattr(getattr(field(variable, "sym_num"), "node", None), "hint", None)
     example = kind(1 if hint is None else hint)
@@ -136,20 +160,21 @@ def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
 def number_as_tensor(
     trace: Trace, tx: Translator, proxy: Proxy, dtype: torch.dtype, device: str | None = None
 ) -> Input:
-    """Only tensors can leave a subgraph."""
+    """Return an output that holds a number, because only tensors can leave a subgraph."""
     options = {"dtype": dtype, "device": device or placement.gpu_of(trace) or "cpu"}
     full = tx.output.create_proxy("call_function", torch.full, ((), proxy), options)
     return as_output(trace, names.wrap_fx_proxy(tx, full))
 
 
 def element_of(tx: Translator, outputs: GraphNode, index: int, example: Fake) -> Variable:
-    """The variable for one more output of a subgraph's node."""
+    """Return the variable for one more output of a subgraph's node."""
     proxy = Proxy(outputs, tx.output.current_tracer)  # type: ignore[arg-type]
     item = tx.output.create_proxy("call_function", operator.getitem, (proxy, index), {})
     return names.wrap_fx_proxy(tx, item, example_value=example)  # type: ignore[no-any-return]
 
 
 def as_output(trace: Trace, variable: Variable, example: Any = UNKNOWN) -> Input:
+    """Return the plan's input for a tensor that the graph is to give out."""
     trace.spare_nodes.append(variable.as_proxy().node)
     copy = Input(
         preview="<tensor>", example=example, region=trace.region, has_tensor=True, variable=variable
@@ -161,7 +186,7 @@ def as_output(trace: Trace, variable: Variable, example: Any = UNKNOWN) -> Input
 
 
 def why_not_copied(tensor: Any, kind: type | None) -> str:
-    """What a real or fake tensor is, unless it is known that a copy of it is the same."""
+    """Return what a real or fake tensor is, unless it is known that a copy of it is the same."""
     if kind not in (torch.Tensor, torch.nn.Parameter) and not purity.is_dtensor(tensor):
         return f"a tensor of the class {getattr(kind, '__name__', 'Unknown')}"
     if names.is_functorch_wrapped_tensor(tensor) or names.peek_interpreter_stack() is not None:

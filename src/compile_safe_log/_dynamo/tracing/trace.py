@@ -1,10 +1,8 @@
-"""What is recorded while Dynamo traces one graph, and what is remembered when it starts again."""
+"""What is recorded while Dynamo traces one graph, and how it is made to start again."""
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -14,7 +12,10 @@ from compile_safe_log import _state
 from compile_safe_log._decisions import Decision
 from compile_safe_log._dynamo.internals import names, translators
 from compile_safe_log._dynamo.internals.protocols import Output, Tracer, Translator, Variable
-from compile_safe_log._plan.nodes import Node, Site, Step
+from compile_safe_log._dynamo.internals.translators import frames_of
+from compile_safe_log._dynamo.tracing.steps import Moment, Site, Step
+from compile_safe_log._dynamo.tracing.verdicts import History, Memory, Stage, Verdict
+from compile_safe_log._plan.nodes import Node
 from compile_safe_log._policy.leaves import is_logging_module
 from compile_safe_log._policy.modes import Rules, leaves_all_native
 from compile_safe_log._policy.refusals import Refusal
@@ -24,42 +25,25 @@ _ATTRIBUTE = "_compile_safe_log"
 _Part = TypeVar("_Part")
 
 
-class Stage(enum.Enum):
-    """How much of the package an attempt at a frame uses."""
-
-    WHOLE = enum.auto()
-    WITHOUT_PLAN = enum.auto()  # to learn whether the backend fails on our nodes or on the user's
-    OFF = enum.auto()
-
-
-@dataclass
-class Memory:
-    """What earlier attempts at the same frame have found out."""
-
-    stage: Stage = Stage.WHOLE
-    error: Exception | None = None  # which ended the attempt with the whole package
-    is_our_error: bool | None = None  # None until the attempt without the package has told
-    restarts: int = 0
-    restarted_before_any_log_call: bool = False  # a guess was lost before anything had logged
-    denied: set[Site] = field(default_factory=set)  # the program itself uses the value made here
-    refused: dict[Site, Refusal] = field(default_factory=dict)  # these calls and all under them
-    refused_branches: dict[tuple[int, int], Refusal] = field(default_factory=dict)
-    copies_containers: set[Site] = field(default_factory=set)
-    needs_no_default: set[Site] = field(default_factory=set)  # these calls of `getattr`
-    breaks: set[Site] = field(default_factory=set)  # text that must be made outside any graph
-
-
 class Trace:
-    def __init__(self, output: Output, rules: Rules) -> None:
+    """One attempt at one graph."""
+
+    def __init__(self, output: Output, rules: Rules, history: History) -> None:
         self.output = output
         self.rules = rules
         self.memory = memory_of(output.root_tx)
+        self.history = history
+        self.verdicts = self.memory.verdicts
+        self.verdicts |= history.verdicts
         self.is_one_graph = output.root_tx.one_graph
+        self.must_compile = self.is_one_graph  # whether a break at a log call would be an error
         self.is_saved = False  # whether another process may load the compiled code
         self.has_guards = False  # whether a guard that is a Python function is sure to be checked
         self.steps: list[Step] = []
+        self.changes: list[Variable] = []  # the owner of each write to a Python object, in order
         self.condition: Node | None = None  # under which the code that is being traced runs
         self.decisions: list[Decision] = []
+        self.call_sites: list[Site] = []  # of the calls that have not been left to PyTorch
         self.has_logged = False  # whether a log call has been met, or a logger asked or entered
         self.has_doubt = False  # whether a value was put off on a guess that rests on no leaf
         self.autocast = autocast_state()
@@ -72,55 +56,76 @@ class Trace:
         self._parts: dict[object, Any] = {}
 
     def part(self, kind: Callable[[], _Part]) -> _Part:
-        """The one instance of a class in which a module keeps its own notes on this trace."""
+        """Return the one instance of a class in which a module keeps its notes on this trace."""
         if kind not in self._parts:
             self._parts[kind] = kind()
         return self._parts[kind]  # type: ignore[no-any-return]
 
     @property
     def region(self) -> Tracer | None:
-        """The tracer of the subgraph that is being traced, or None in the main graph."""
+        """Return the tracer of the subgraph that is being traced, or None in the main graph."""
         tracer = self.output.current_tracer
         return None if tracer.parent is None else tracer
 
     @property
     def position(self) -> GraphNode | None:
-        """The last node of the main graph."""
+        """Return the last node of the main graph."""
         return next(iter(reversed(self.output.tracers[0].graph.nodes)), None)
+
+    @property
+    def now(self) -> Moment:
+        """Return the point that the trace has reached."""
+        return Moment(self.position, len(self.changes))
+
+    def has_verdict(self, verdict: Verdict, tx: Translator) -> bool:
+        """Return whether an earlier attempt reached a verdict on the current instruction."""
+        return bool(self.verdicts) and (verdict, site_of(tx)) in self.verdicts
+
+    def restart_with(
+        self, verdict: Verdict, sites: Iterable[Site], why: Refusal | None = None
+    ) -> NoReturn:
+        """Trace again, with a verdict on these sites."""
+        self.verdicts |= {(verdict, site): why for site in sites}
+        self.restart()
 
     def deny(self, steps: Iterable[Step]) -> NoReturn:
         """Trace again, and leave the instructions that made these values to Dynamo."""
         for step in steps:
-            self.memory.denied.add(step.site)
+            self.verdicts[Verdict.USED, step.site] = None
             if step.objection is not None:
-                self.memory.refused_branches.setdefault(*step.objection)
+                branch, why = step.objection
+                self.verdicts.setdefault((Verdict.NATIVE_BRANCH, branch), why)
         self.restart()
 
     def refuse(self, steps: Iterable[Step], refusal: Refusal) -> NoReturn:
         """Trace again, and leave these steps native."""
         for step in steps:
-            if step.is_call:
-                self.memory.refused[step.site] = refusal
-            else:
-                self.memory.denied.add(step.site)
+            self.verdicts[Verdict.CANNOT_DEFER if step.is_call else Verdict.USED, step.site] = (
+                refusal
+            )
         self.restart()
 
     def leave_frame(self, refusal: Refusal) -> NoReturn:
         """Trace again, and leave every call in the frame native."""
-        if () in self.memory.refused:
+        if (Verdict.NATIVE, ()) in self.verdicts:
             self.memory.stage = Stage.OFF
-        self.memory.refused[()] = refusal
-        self.restart()
+        self.restart_with(Verdict.NATIVE, [()], refusal)
 
     def restart(self) -> NoReturn:
+        """Have Dynamo trace the frame again."""
         self.memory.restarts += not self.is_restarting
         self.memory.restarted_before_any_log_call |= not self.has_logged
         self.is_restarting = True  # in case Dynamo swallows the exception
         start_again(self.output.root_tx)
 
 
+def site_of(tx: Translator) -> Site:
+    """Return the site of the instruction that is being traced."""
+    return tuple((id(frame.f_code), frame.instruction_pointer) for frame in frames_of(tx))
+
+
 def autocast_state() -> set[tuple[str, bool, torch.dtype]]:
-    """Dynamo sets the real state as it traces."""
+    """Return the state of autocast, which Dynamo sets for real as it traces."""
     return {
         (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
         for device in ("cpu", "cuda", "xpu", "mps")
@@ -128,17 +133,19 @@ def autocast_state() -> set[tuple[str, bool, torch.dtype]]:
 
 
 def start_again(root: Translator) -> NoReturn:
+    """Have Dynamo forget its failed speculations, and trace the frame again."""
     root.speculation_log.clear()
     raise names.RestartAnalysis(restart_reason="compile_safe_log is leaving something to Dynamo")
 
 
 def memory_of(root: Translator) -> Memory:
+    """Return what earlier attempts at this trace have found out."""
     # The speculation log is the one object that Dynamo keeps from one attempt to the next.
     return vars(root.speculation_log).setdefault(_ATTRIBUTE, Memory())  # type: ignore[no-any-return]
 
 
-def begin_trace(root: Translator) -> Trace | None:
-    """None where all is left to PyTorch."""
+def begin_trace(root: Translator, history: History) -> Trace | None:
+    """Attach a trace to Dynamo's output graph. Return None if all is left to PyTorch."""
     rules = current_rules()
     if rules not in _state.rules_compiled_with:
         _state.rules_compiled_with.append(rules)
@@ -147,13 +154,16 @@ def begin_trace(root: Translator) -> Trace | None:
     is_off = memory_of(root).stage is Stage.OFF or leaves_all_native(rules)
     if is_inside or is_off or translators.is_exporting(root):
         return None
-    trace = vars(root.output)[_ATTRIBUTE] = Trace(root.output, rules)
+    trace = vars(root.output)[_ATTRIBUTE] = Trace(root.output, rules, history)
     return trace
 
 
 def trace_of(output: Output) -> Trace | None:
+    """Return the trace of an output graph, if the package takes part in it."""
     return vars(output).get(_ATTRIBUTE)
 
 
 def end_trace(output: Output) -> None:
-    vars(output).pop(_ATTRIBUTE, None)
+    """Let go of a trace, and of the program's objects that its parts hold."""
+    if (trace := vars(output).pop(_ATTRIBUTE, None)) is not None:
+        trace._parts.clear()

@@ -6,7 +6,6 @@ import types
 import pytest
 import torch
 from compile_support import (
-    assert_deferred,
     assert_faithful,
     assert_same_results,
     log,
@@ -71,7 +70,7 @@ def total_as_an_attribute(x, key):
     ],
 )
 def test_a_global_that_was_set_by_another_route(step):
-    assert_faithful(step, steps, reset=reset_total, why="as a global")
+    assert_faithful(step, steps, reset=reset_total, why="only where the graph breaks")
 
 
 @pytest.mark.parametrize(
@@ -89,17 +88,18 @@ def test_a_global_that_is_read_as_an_item(read):
         log.info("set")
         return x * read()
 
-    assert_faithful(step, steps, reset=reset_total, why="as an item")
+    assert_faithful(step, steps, reset=reset_total, why="only where the graph breaks")
 
 
-def test_other_globals_can_be_read_after_such_a_write():
+def test_such_a_write_still_compiles_where_a_break_is_an_error():
     def step(x, key):
         OWN_MODULE.TOTAL = 1
         log.info("first")
         log.info("second")
         return torch.relu(x)
 
-    assert_deferred(step, steps, reset=reset_total)
+    got = run(step, steps, backend="eager", fullgraph=True, reset=reset_total)
+    assert (got.entries, TOTAL) == (run(step, steps).entries, 1)
 
 
 def assert_like_eager(step, reset):
@@ -232,7 +232,7 @@ def test_a_class_attribute_that_a_deletion_uncovers():
 
 
 @needs_torch("2.13")  # before which a write to a class breaks the graph
-def test_a_new_object_with_its_own_attribute_makes_no_break():
+def test_a_new_object_with_its_own_attribute():
     def step(x, key):
         Base.scale = 2
         log.info("set")
@@ -240,7 +240,7 @@ def test_a_new_object_with_its_own_attribute_makes_no_break():
         child.scale = 3
         return x * child.scale * Base.scale
 
-    assert_deferred(step, steps, reset=reset_scale)
+    assert_like_eager(step, reset_scale)
 
 
 def test_a_default_that_is_changed():

@@ -45,7 +45,7 @@ def test_an_item_that_is_read_as_an_attribute(kind, is_logged):
         return x * owner.calls
 
     step = logs_it if is_logged else sets_it
-    assert_faithful(step, steps, reset=lambda: items.update(calls=0), why="an item as an attribute")
+    assert_faithful(step, steps, reset=lambda: items.update(calls=0), why="another way")
 
 
 @pytest.mark.parametrize("kind", [Fields, Plain])
@@ -58,11 +58,11 @@ def test_an_attribute_that_is_read_as_an_item(kind, read):
         log.info("call %d", owner.calls)
         return x * read(items)
 
-    assert_faithful(step, steps, reset=lambda: items.update(calls=0), why="an attribute as an item")
+    assert_faithful(step, steps, reset=lambda: items.update(calls=0), why="another way")
 
 
-def test_one_route_to_such_an_object_makes_no_break():
-    by_name, by_key = Fields(calls=0), Fields(calls=0)
+def test_one_route_to_each_object_makes_no_break():
+    by_name, by_key = Plain(calls=0), {}
 
     def step(x, key):
         by_name.calls += 1
@@ -71,7 +71,7 @@ def test_one_route_to_such_an_object_makes_no_break():
         return x + 1
 
     def reset():
-        by_name.calls = by_key.calls = 0
+        by_name.calls = by_key["calls"] = 0
 
     assert_deferred(step, steps, reset=reset, graphs=2)
 
@@ -110,5 +110,5 @@ def test_a_view_of_the_keys_that_was_made_earlier():
         log.info("call %d", counts[key])
         return x * len(keys)
 
-    why = "view" if torch.__version__ < "2.16" else None  # which follows the view itself
+    why = "another way" if torch.__version__ < "2.16" else None  # which follows the view itself
     assert_faithful(step, steps, reset=counts.clear, why=why)

@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 
+from compile_safe_log._dynamo.tracing.steps import Notes
 from compile_safe_log._plan.nodes import (
     Attribute,
     Call,
@@ -14,7 +15,6 @@ from compile_safe_log._plan.nodes import (
     Node,
     Operation,
     RuntimeName,
-    Slot,
 )
 
 _PLACEHOLDER = re.compile(r"%[-+ #0-9.]*[a-zA-Z]")
@@ -24,7 +24,7 @@ _LONGEST = 1000
 
 def preview(node: Node) -> str:
     match node:
-        case Slot():
+        case Notes():
             return node.preview
         case Literal(value):
             return str(value)[:_LONGEST]
@@ -46,7 +46,7 @@ def preview(node: Node) -> str:
 
 
 def message(arguments: Sequence[Node]) -> str:
-    """The arguments of a log call, with the later ones filled into the format if there is one."""
+    """Return a log call's arguments as text, filled into the format if there is one."""
     texts = [*map(preview, arguments)]
     for index, text in enumerate(texts):
         rest = list(arguments[index + 1 :])

@@ -1,0 +1,128 @@
+"""Leave a site to PyTorch when guards that only it needs would compile the frame again and again.
+
+A guard is put down to the site that had Dynamo read its value, unless the program reads that too.
+Whatever this guess misses is caught at Dynamo's limit, where the whole frame is left to PyTorch.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from compile_safe_log._dynamo.conditions import branches
+from compile_safe_log._dynamo.guessing import guess
+from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
+from compile_safe_log._dynamo.internals.variables import is_a, source_name
+from compile_safe_log._dynamo.tracing.outside import is_dynamos_own
+from compile_safe_log._dynamo.tracing.steps import Site, Step, ingredients, inputs_of
+from compile_safe_log._dynamo.tracing.tensor_copies import nodes_for_logging
+from compile_safe_log._dynamo.tracing.trace import Trace, site_of
+from compile_safe_log._dynamo.tracing.verdicts import History, Verdict
+from compile_safe_log._policy import refusals
+
+_SUBJECT = re.compile(r"\b[LG]\['[^']*'\](?:\.\w+\b(?!\()|\[[^\]]*\])*")
+_SIZE = re.compile(" == |size mismatch")
+_CHANGING = list, dict, set, collections.deque, torch.Tensor
+
+
+class _Read(NamedTuple):
+    """Dynamo has guarded on a value for the sake of logging."""
+
+    subject: str
+    variable: Variable | None
+    branch: Site | None  # if it was in an arm
+    call: int  # else the index of the next log call
+    is_changing: bool  # whether such values are expected to change from step to step
+
+
+class _Reads(list[_Read]):
+    def __init__(self) -> None:
+        self.programs: set[str] = set()  # the subjects that the program reads too
+
+
+def note_failures(history: History, failed_guards: Iterable[Sequence[str]]) -> None:
+    """Note what each version of a frame was compiled for, of all that no longer holds."""
+    history.failures = {}
+    for parts in failed_guards:
+        codes = [part.partition("  # ")[0] for part in parts]
+        for subject in {*map(_subject, codes)} - {""}:
+            history.failures.setdefault(subject, []).append("; ".join(codes))
+
+
+def at_limit(history: History) -> None:
+    """Leave the frame to PyTorch with a limit of its own, unless that would be reached as well."""
+    is_hopeless = any(len(set(ways)) == history.versions for ways in history.failures.values())
+    if history.may_back_off and not history.uncounted_versions and not is_hopeless:
+        history.uncounted_versions = history.versions
+        history.verdicts[Verdict.NATIVE, ()] = refusals.too_many_versions(history.versions)
+
+
+def note_read(trace: Trace, source: Source, value: object, variable: Variable) -> None:
+    """Note that Dynamo has made a variable, and with it guards, for a value from outside."""
+    reads, branch = trace.part(_Reads), branches.open_branch(trace)
+    if not (branch or reads or trace.history.failures):
+        return
+    tx, subject = trace.output.current_tx, _subject(source_name(source))
+    if branch or (subject in trace.history.failures and guess.is_inside_logging(trace, tx)):
+        is_changing = issubclass(type(value), _CHANGING) and not is_dynamos_own(source)
+        is_changing &= type(value) is not torch.nn.Parameter and "._buffers" not in subject
+        reads.append(_Read(subject, variable, branch, _next_call(trace, tx), is_changing))
+    else:
+        reads.programs.add(subject)
+
+
+def note_size_guard(trace: Trace, tx: Translator) -> None:
+    """Note that the call just traced has put a constraint on a symbolic size."""
+    if guess.is_inside_logging(trace, tx):
+        failures = trace.history.failures.items()
+        for subject in (subject for subject, ways in failures if _SIZE.search("".join(ways))):
+            trace.part(_Reads).append(
+                _Read(f"{subject} ", None, None, _next_call(trace, tx), False)
+            )
+
+
+def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
+    """Trace a finished graph again, without the sites whose guards fail or are expected to."""
+    history, reads = trace.history, trace.part(_Reads)
+    history.may_back_off |= bool(trace.call_sites) and not trace.must_compile
+    if trace.must_compile or not trace.call_sites:
+        return
+    for step in (step for step in steps if step.is_call and history.failures):
+        origins = filter(None, (item.origin for item in inputs_of(ingredients(step))))
+        call = trace.call_sites.index(step.site) if step.site in trace.call_sites else -1
+        reads += (_Read(_subject(source_name(it)), None, None, call, False) for it in origins)
+    spare = set(nodes_for_logging(trace, tx)) if reads else set()
+    verdicts = {}
+    for subject, variable, branch, call, is_changing in reads:
+        node = variable.as_proxy().node if is_a(variable, names.TensorVariable) else None  # type: ignore[union-attr]
+        if subject in reads.programs or (node is not None and node.users and node not in spare):
+            continue
+        ways = set(history.failures.get(subject.strip(), ()))
+        if branch and (ways or is_changing):
+            verdicts[Verdict.NATIVE_BRANCH, branch] = refusals.arm_reads(_spoken(subject))
+        elif len(ways) > 1 and 0 <= call < len(trace.call_sites):
+            verdicts[Verdict.NATIVE, trace.call_sites[call]] = refusals.keeps_failing(
+                _spoken(subject)
+            )
+    if verdicts.keys() - trace.verdicts.keys():
+        history.verdicts |= verdicts
+        trace.restart()
+
+
+def _next_call(trace: Trace, tx: Translator) -> int:
+    """Return the index of the log call that is being traced, or else of the one to come."""
+    return len(trace.call_sites) - (trace.call_sites[-1:] == [site_of(tx)])
+
+
+def _subject(text: str) -> str:
+    """Return the value that a guard's code or a source's name is about."""
+    return found[0] if (found := _SUBJECT.search(text)) else ""
+
+
+def _spoken(subject: str) -> str:
+    return re.sub(r"\A[LG]\['([^']*)'\]", r"\1", subject).strip()
