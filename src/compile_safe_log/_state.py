@@ -33,14 +33,27 @@ _TABLES: list[Any] = [
     *(programs, namespaces, _causes_reported),
 ]
 _caches: list[Any] = []
+_class_caches: list[Any] = []
 
 log = logging.getLogger("compile_safe_log")
 
 
 def cached(function: _Function) -> _Function:
-    """A cache that `clear()` empties, for those that keep the user's code or classes alive."""
+    """Give a function a cache that `clear()` empties."""
     _caches.append(functools.lru_cache(maxsize=4096)(function))
     return cast(_Function, _caches[-1])
+
+
+def cached_by_class(function: _Function) -> _Function:
+    """Give a function a cache that lasts for one trace. A class keeps its closures alive."""
+    _class_caches.append(cached(function))
+    return cast(_Function, _class_caches[-1])
+
+
+def forget_classes() -> None:
+    """Empty the caches of `cached_by_class`."""
+    for cache in _class_caches:
+        cache.cache_clear()
 
 
 def report_once(cause: Hashable, message: str, level: int = logging.WARNING) -> None:

@@ -82,7 +82,7 @@ def has_raise(code: CodeType) -> bool:
     return any(instruction.opname == "RAISE_VARARGS" for instruction in dis.get_instructions(code))
 
 
-@_state.cached
+@_state.cached_by_class
 def changes_when_printed(kind: type) -> bool:
     """Return whether making text of an instance seems to set something."""
     printers = (python_function(getattr(kind, name)) for name in PRINTERS)

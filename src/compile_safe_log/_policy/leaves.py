@@ -174,7 +174,7 @@ def _families_of(receiver: Any) -> Sequence[Family]:
     return [family for path, family in _OBJECTS if _loaded(path) is receiver]
 
 
-@_state.cached
+@_state.cached_by_class
 def _families_of_class(kind: type) -> Sequence[Family]:
     bases = _bases(kind)
     return [

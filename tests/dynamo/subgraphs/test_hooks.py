@@ -220,3 +220,20 @@ def test_what_a_hook_logs_does_not_outlive_a_reset():
     torch.compiler.reset()
     gc.collect(), gc.collect()
     assert kept() is None
+
+
+def test_a_class_that_was_traced_does_not_outlive_a_reset():
+    class Noted(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: log.info("%s", grad) or grad * 2)
+
+    def train(function):
+        step = torch.compile(lambda x: function.apply(x).sum(), backend="aot_eager")
+        step(torch.ones(2, requires_grad=True)).backward()
+
+    kept = weakref.ref(Noted)
+    train(Noted)
+    del Noted
+    torch.compiler.reset()
+    gc.collect(), gc.collect()
+    assert kept() is None

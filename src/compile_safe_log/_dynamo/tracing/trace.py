@@ -167,3 +167,4 @@ def end_trace(output: Output) -> None:
     """Let go of a trace, and of the program's objects that its parts hold."""
     if (trace := vars(output).pop(_ATTRIBUTE, None)) is not None:
         trace._parts.clear()
+        _state.forget_classes()
