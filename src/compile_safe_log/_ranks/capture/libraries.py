@@ -19,9 +19,9 @@ import wrapt
 
 from compile_safe_log._ranks.capture.lines import Lines
 from compile_safe_log._ranks.identity.placement import stamp
+from compile_safe_log._ranks.wrapping import Wrappers
 from compile_safe_log._ranks.writing.console import showing
 from compile_safe_log._ranks.writing.routing import Router
-from compile_safe_log._ranks.writing.wrapping import Wrappers
 from compile_safe_log._terminal import warn
 
 _STRUCTLOG_LEVELS = {

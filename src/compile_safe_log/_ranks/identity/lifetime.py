@@ -11,7 +11,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import ModuleType, TracebackType
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -19,6 +20,7 @@ import wrapt
 from compile_safe_log._ranks.identity import launchers
 from compile_safe_log._ranks.identity.failures import Failure as Failure
 from compile_safe_log._ranks.identity.failures import describe
+from compile_safe_log._ranks.wrapping import Wrappers
 
 # It runs a child's target, prints what that raises, and calls no hook.
 _BOOTSTRAP = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
@@ -38,33 +40,10 @@ class Listener:
         """Not called when a signal or `os._exit` ends the process."""
 
 
-class _Hook:
-    """A module's `excepthook`, which still calls the one that it replaces."""
-
-    def __init__(self, module: Any, hear: Callable[..., None]) -> None:
-        self._module = module
-        self._hear = hear
-        self._previous: Callable[..., object] | None = None
-
-    def __call__(self, *arguments: object) -> None:
-        try:
-            self._hear(*arguments)
-        finally:
-            (self._previous or self._module.__excepthook__)(*arguments)
-
-    def install(self) -> None:
-        if self._previous is None:
-            self._previous, self._module.excepthook = self._module.excepthook, self
-
-    def remove(self) -> None:
-        if self._previous and self._module.excepthook is self:
-            self._module.excepthook, self._previous = self._previous, None
-
-
 class _Hooks:
     def __init__(self) -> None:
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self._excepthooks = _Hook(sys, self._uncaught), _Hook(threading, self._uncaught_in_thread)
+        self._wrappers = Wrappers()
         self._follows_child = self._follows_hydra = self._failed = self._exited = False
         atexit.register(self._exit)
         multiprocessing.util.register_after_fork(self, _Hooks._follow_child)
@@ -77,16 +56,15 @@ class _Hooks:
             self._follow_child()
 
     def watch_failures(self) -> None:
-        for hook in self._excepthooks:
-            hook.install()
+        self._wrappers.add(sys, "excepthook", lambda hook: partial(self._uncaught, hook))
+        self._wrappers.add(threading, "excepthook", lambda hook: partial(self._thread_failed, hook))
         if not self._follows_hydra:
             self._follows_hydra = True
             wrapt.register_post_import_hook(self._follow_hydra, "hydra._internal.utils")
 
     def unwatch_failures(self) -> None:
         if all(type(each).on_failure is Listener.on_failure for each in self.listeners):
-            for hook in self._excepthooks:
-                hook.remove()
+            self._wrappers.remove()
 
     def _follow_child(self) -> None:
         if not self.listeners:
@@ -129,13 +107,19 @@ class _Hooks:
         self._follows_child = self._failed = self._exited = False
         self._tell(lambda listener: listener.after_fork())
 
-    def _uncaught(self, kind: object, error: BaseException, frames: TracebackType | None) -> None:
-        self.fail(error)
+    def _uncaught(self, hook: Any, kind: object, error: BaseException, frames: object) -> None:
+        try:
+            self.fail(error)
+        finally:
+            hook(kind, error, frames)
 
-    def _uncaught_in_thread(self, arguments: threading.ExceptHookArgs) -> None:
-        if (failure := describe(arguments.exc_value)) and failure.exit_status is None:
-            named = failure._replace(thread=arguments.thread.name if arguments.thread else "?")
-            self._tell(lambda listener: listener.on_failure(named))
+    def _thread_failed(self, hook: Any, arguments: threading.ExceptHookArgs) -> None:
+        try:
+            if (failure := describe(arguments.exc_value)) and failure.exit_status is None:
+                named = failure._replace(thread=arguments.thread.name if arguments.thread else "?")
+                self._tell(lambda listener: listener.on_failure(named))
+        finally:
+            hook(arguments)
 
     def fail(self, error: BaseException | None) -> None:
         # At a prompt, an exception ends nothing.

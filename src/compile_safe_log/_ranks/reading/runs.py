@@ -9,12 +9,7 @@ from collections.abc import Iterable
 from os.path import join
 from typing import BinaryIO, NamedTuple
 
-from compile_safe_log._ranks.file_names import (
-    FileName,
-    Suffix,
-    archive_name,
-    archived_run,
-)
+from compile_safe_log._ranks.file_names import FileName, Suffix, archive_name, archived_run
 from compile_safe_log._settings.ranks import parse_count, refuse_url
 from compile_safe_log._settings.values import SettingError, unquote
 

@@ -60,9 +60,7 @@ def end_of_whole_lines(file: StoredFile, start: int, end: int) -> int:
 
 
 def _encoding(start: bytes) -> str:
-    return json.detect_encoding(
-        start[:3]
-    )  # given three bytes, it goes by the byte-order mark alone
+    return json.detect_encoding(start[:3])  # given three bytes, it goes by the byte-order mark
 
 
 def lines(file: StoredFile, start: int, end: int, chunk_size: int) -> Iterator[str]:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from compile_safe_log._ranks.identity.placement import stamp
+from compile_safe_log._ranks.wrapping import Wrappers
 from compile_safe_log._ranks.writing.console import (
     ConsoleHandler,
     handlers_behind,
@@ -22,7 +23,6 @@ from compile_safe_log._ranks.writing.console import (
     showing,
     writes_to_console,
 )
-from compile_safe_log._ranks.writing.wrapping import Wrappers
 
 # Telemetry that PyTorch sends to a NullHandler: elastic events, collectives and checkpoints.
 _TORCH_EVENTS = ("torchelastic-events-null", "c10d-NullHandler-")
