@@ -49,14 +49,12 @@ def _join_runs() -> None:
 
 def _is_output_diverted() -> bool:
     """Whether an ancestor captures output, and yet this process's was sent somewhere else."""
-    if ranks.INHERITED_RELAY not in os.environ:
+    owner = os.environ.get(ranks.INHERITED_RELAY, "").split(" ")[1:2]
+    if owner in ([], [str(os.getpid())]):  # the process that captured it may have run `exec`
         return False
-    from compile_safe_log._ranks.capture.link import current_outlets  # rarely needed
+    from compile_safe_log._ranks.capture.link import inherited_route  # rarely needed
 
-    try:
-        return current_outlets()[1].mark is None
-    except OSError:  # a stream is closed
-        return True
+    return not inherited_route(1).mark
 
 
 def _set_up_logging() -> None:

@@ -21,7 +21,6 @@ from ranks.rank_jobs import (
     script,
     started,
     torchrun,
-    wait_until,
 )
 
 SET_UP = """\
@@ -81,7 +80,7 @@ def test_every_kind_of_output_is_stored_once_and_obeys_the_filter(tmp_path, caps
     if rank:
         assert (done.stdout, done.stderr) == ("", "")
     else:
-        assert done.stdout == "<print>\n<bound>\n<puts>\n<child>\n<unfinished>"
+        assert done.stdout == "<puts>\n<child>\n<print>\n<bound>\n<unfinished>"
         assert [done.stderr.count(text) for name, text in expected if name != "stdout"] == [1] * 5
 
 
@@ -103,20 +102,17 @@ def test_last_words(tmp_path, capsys, death, status):
     words = {"begun", "from printf", "half a line"}
     for stored in ([text for _, text in said(tmp_path)], in_ring(tmp_path, capsys)):
         assert [sum(text.startswith(word) for text in stored) for word in words] == [1, 1, 1]
-    assert done.stdout == "begunfrom printf\n" and done.stderr.startswith("half a line")
+    assert done.stdout == "from printf\n" and done.stderr.startswith("half a line")
 
 
-def test_neither_the_gil_nor_an_unread_console_blocks_the_job(tmp_path):
+def test_c_code_that_holds_the_gil_can_write_more_than_a_pipe_holds(tmp_path):
     body = """
         set_up(max_bytes="200kB")
         flood = b"".join(b"%05d %s\\n" % (n, b"x" * 100) for n in range(5000))
         libc.write(1, flood, len(flood))
         print("y" * 200_000)
-        Path("done").touch()
     """
-    with started(tmp_path, job(tmp_path, body)) as process:
-        wait_until((tmp_path / "done").exists)
-        assert len(finish(process).stdout) == 5000 * 107 + 200_001
+    assert len(run(tmp_path, body).stdout) == 5000 * 107 + 200_001
     texts = [text for _, text in said(tmp_path)]
     assert [text[:5] for text in texts if "x" in text] == [f"{n:05d}" for n in range(5000)]
     assert "y" * 200_000 in texts and len(list(tmp_path.glob("logs/*.log"))) > 1
@@ -303,25 +299,95 @@ def test_teardown_gives_the_streams_back_and_redirection_still_works(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the relay in /proc")
-def test_the_job_outlives_its_relay(tmp_path):
+def test_the_job_and_its_workers_outlive_a_relay(tmp_path):
     body = """
+        import contextlib, multiprocessing
         set_up()
+        def work():
+            wait_for("killed")
+            print("worker", flush=True)
+            subprocess.run(["seq", "30000"], check=True)  # more than a pipe holds
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
         token = os.environ["_COMPILE_SAFE_LOG_RELAY"].split()[0].encode()
-        for path in Path("/proc").glob("[0-9]*/cmdline"):
-            try:
+        for path in [*Path("/proc").glob("[0-9]*/cmdline")]:
+            with contextlib.suppress(OSError):
                 if token in path.read_bytes():
                     os.kill(int(path.parent.name), signal.SIGKILL)
-            except OSError:
-                pass
-        import threading
-        for thread in threading.enumerate()[1:]:
-            thread.join()
-        subprocess.run(["echo", "native"], check=True)
-        print("python")
+        Path("killed").touch()
+        worker.join()
+        print("rank", worker.exitcode)
     """
     done = run(tmp_path, body)
-    assert done.stdout == "native\npython\n" and "the relay has been killed" in done.stderr
-    assert said(tmp_path) == [("stdout", "python")]
+    lines = ["worker", *map(str, range(1, 30001)), "rank 0"]
+    assert done.stdout.splitlines() == lines and "the relay has been killed" in done.stderr
+    assert sorted(text for _, text in said(tmp_path)) == sorted(lines)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "reason"),
+    [
+        ("sys.exit('no ' + 'data')", 1, "no data"),
+        ("import argparse; argparse.ArgumentParser().parse_args(['--lr'])", 2, "arguments: --lr"),
+        ("import faulthandler; faulthandler.enable(); os.abort()", -signal.SIGABRT, "Aborted"),
+    ],
+    ids=["exit", "argparse", "abort"],
+)
+def test_any_rank_shows_the_reason_for_its_exit(tmp_path, ending, status, reason):
+    done = run(tmp_path, f"set_up()\nprint('noise', file=sys.stderr)\n{ending}", 1, status)
+    assert done.stderr.count(reason) == 1 and "noise" not in done.stderr
+
+
+def test_a_worker_whose_signal_handler_prints_says_everything_once(tmp_path):
+    body = """
+        import contextlib, itertools, multiprocessing
+        set_up()
+        def interrupt(*_, ticks=itertools.count()):
+            with contextlib.suppress(RuntimeError):  # a buffer is not reentrant
+                sys.stdout.write(f"tick{next(ticks)}\\n"), sys.stdout.flush()
+            signal.setitimer(signal.ITIMER_REAL, 0.0003)
+        def work():
+            signal.signal(signal.SIGALRM, interrupt)
+            interrupt()
+            for step in range(3000):
+                sys.stdout.write(f"step{step}\\n"), sys.stdout.flush()
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    lines = run(tmp_path, body).stdout.splitlines()
+    assert [line for line in lines if "step" in line] == [f"step{step}" for step in range(3000)]
+    assert len(lines) == len(set(lines))
+
+
+def test_a_program_may_close_descriptors_that_it_does_not_know(tmp_path):
+    body = """
+        compile_safe_log.setup_logging(capture_output=True)
+        os.closerange(3, 100)
+        own = [open(f"own{number}", "w") for number in range(20)]
+        for step in range(3):
+            os.write(1, b"native\\n")
+            print("python", flush=True)
+            time.sleep(0.05)  # for our thread to hear of the line
+        for file in own:
+            file.write("mine"), file.close()
+    """
+    done = run(tmp_path, body)
+    assert (done.stdout, done.stderr) == ("native\npython\n" * 3, "")
+    assert {path.read_text() for path in tmp_path.glob("own*")} == {"mine"}
+
+
+def test_stdout_ends_with_the_job_although_a_child_keeps_stderr(tmp_path):
+    body = """
+        if sys.argv[1:]:
+            sys.exit(wait_for("read"))
+        set_up()
+        subprocess.Popen([sys.executable, __file__, "child"], stdout=subprocess.DEVNULL)
+        print("result")
+    """
+    with started(tmp_path, job(tmp_path, body)) as process:
+        assert process.stdout.read() == "result\n"
+        (tmp_path / "read").touch()
+        assert finish(process).stderr == ""  # or the child has given up waiting
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "subprocess"])
@@ -410,14 +476,13 @@ def test_compiled_code_still_defers_its_calls(tmp_path):
     ]
 
 
-def test_a_job_ends_although_its_console_is_never_read(tmp_path):
+def test_a_job_ends_although_its_native_output_is_never_read(tmp_path):
     body = """
         from compile_safe_log._ranks.capture import link
-        link._PATIENCE = 0.1
+        link.PATIENCE = 0.1
         set_up()
-        for step in range(2000):
-            print(step, "x" * 100)
+        os.write(1, b"%099d\\n" * 1000 % tuple(range(1000)))  # between them, two pipes hold it
     """
     with started(tmp_path, job(tmp_path, body)) as process:
         assert process.wait(TIMEOUT) == 0
-        assert len(said(tmp_path)) == len(finish(process).stdout.splitlines()) == 2000
+        assert len(finish(process).stdout.splitlines()) == len(said(tmp_path)) == 1000

@@ -58,16 +58,14 @@ RAW = st.lists(st.sampled_from([b"\xff", b"\xffab", b"\n", b"r", b"x"])).map(b""
 
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.lists(st.tuples(RAW, RAW), max_size=4), st.integers(1, 9))
-def test_raw_output_and_messages_come_apart_however_they_are_read(pairs, size):
+def test_raw_and_stored_text_come_apart_however_they_are_read(pairs, size):
     mark, (reader, writer) = wire.mark_of("abcdef"), os.pipe()
-    for raw, message in pairs:
-        wire.send(writer, mark, wire.STATE, message)
+    for raw, stored in pairs:
+        wire.write_marked(writer, mark, stored)
         os.write(writer, raw)
     os.close(writer)
-    parser, got = wire.Parser(mark), []
-    while data := os.read(reader, size):
-        got += parser.feed(data)
+    reads = iter(lambda: os.read(reader, size), b"")
+    got = [piece for pieces in wire.split_marked(reads, mark) for piece in pieces]
     os.close(reader)
-    got += parser.finish()
-    assert [data for kind, data in got if kind == wire.STATE] == [pair[1] for pair in pairs]
-    assert b"".join(data for kind, data in got if kind == wire.RAW) == b"".join(p[0] for p in pairs)
+    assert b"".join(text for _, text in got) == b"".join(stored + raw for raw, stored in pairs)
+    assert b"".join(text for kind, text in got if kind == wire.RAW) == b"".join(p[0] for p in pairs)

@@ -1,5 +1,5 @@
 """Bring stdout, stderr and warnings to the rank's file, and keep the console to the listed ranks.
 
-Python's writes are caught in the process, and stored before they return. Descriptors 1 and 2 lead
-to a relay process, which needs no GIL of the rank's and outlives it.
+The rank stores Python's writes and sends them to the console itself, so they fail, block and arrive
+as they would have. Only what is written to descriptors 1 and 2 goes through the relay process.
 """

@@ -6,173 +6,130 @@ how compiled code recognises them.
 
 from __future__ import annotations
 
-import functools
 import logging
 import sys
 import threading
 import warnings
 from collections.abc import Callable
-from types import FrameType
+from functools import partial
+from logging import LogRecord
 from typing import Any
 
 import wrapt
 
+from compile_safe_log._policy.families import LEVELS, SYNONYMS
 from compile_safe_log._ranks.capture.lines import Lines
 from compile_safe_log._ranks.identity.placement import stamp
 from compile_safe_log._ranks.wrapping import Wrappers
 from compile_safe_log._ranks.writing.console import showing
+from compile_safe_log._ranks.writing.formatter import make_record
 from compile_safe_log._ranks.writing.routing import Router
 from compile_safe_log._terminal import warn
 
-_STRUCTLOG_LEVELS = {
-    logging.DEBUG: ("debug",),
-    logging.INFO: ("info", "msg", "log"),
-    logging.WARNING: ("warning", "warn"),
-    logging.ERROR: ("error", "err", "exception", "failure"),
-    logging.CRITICAL: ("critical", "fatal"),
-}
+_STRUCTLOG_SYNONYMS = SYNONYMS | {"msg": "info", "log": "info", "err": "error", "failure": "error"}
 
 
 class Libraries:
-    def __init__(self, router: Router, on_debugging: Callable[[], None]) -> None:
-        self.is_debugging = False
-        self._on_debugging = on_debugging
-        self._router = router
-        self._wrappers = Wrappers()
-        self._active = False
+    def __init__(self, router: Router, wrappers: Wrappers, on_pdb: Callable[[], None]) -> None:
+        self.is_active = self.is_debugging = False
+        self._router, self._wrappers, self._on_pdb = router, wrappers, on_pdb
         self._last = threading.local()
 
     def start(self) -> None:
-        self._active = True
-        self._wrappers.add(warnings, "showwarning", self._wrap_warning)
-        for name, hook in (
-            ("loguru", self._follow_loguru),
-            ("structlog", self._follow_structlog),
-            ("pdb", self._follow_pdb),
-        ):
-            wrapt.register_post_import_hook(functools.partial(self._follow, hook), name)
+        self.is_active = True
+        self._retell(warnings, "showwarning", self._from_warning)
+        for name in ("loguru", "structlog", "pdb"):
+            wrapt.register_post_import_hook(self._follow, name)
 
-    def stop(self) -> None:
-        self._active = False
-        self._wrappers.remove()
-
-    def _follow(self, hook: Callable[[Any], None], module: Any) -> None:
+    def _follow(self, module: Any) -> None:
         try:
-            if self._active:
-                hook(module)
+            if self.is_active:
+                getattr(self, f"_follow_{module.__name__}")(module)
         except AttributeError as error:  # raised here, it would fail the program's import
             warn(f"this {module.__name__} is captured as plain text, without levels: {error}.")
 
-    def _retell(self, record: logging.LogRecord, call: Callable[[], Any], *, store: bool) -> Any:
-        stamp(record)
-        if store:
-            self._router.store(record)
-        with self._router.retelling(record):
-            return call()
+    def _retell(self, owner: object, name: str, describe: Callable[..., LogRecord | None]) -> None:
+        """Take what the function writes for the record that `describe` makes of its arguments."""
 
-    def _is_news(self) -> bool:
-        """False while a handler of `logging` hands its record to the library."""
-        return self._active and showing.record is None
+        def wrap(wrapped: Any) -> Any:
+            def retell(*args: Any, **kwargs: Any) -> Any:
+                # A handler of `logging` may be handing its record to the library.
+                is_news = self.is_active and (owner is warnings or showing.record is None)
+                if not is_news or (record := describe(*args, **kwargs)) is None:
+                    return wrapped(*args, **kwargs)
+                stamp(record)
+                self._router.store(record)
+                outer = showing.record, showing.text
+                try:
+                    showing.record, showing.text = record, record.getMessage()
+                    return wrapped(*args, **kwargs)
+                finally:
+                    showing.record, showing.text = outer
 
-    def _wrap_warning(self, wrapped: Any) -> Any:
-        def showwarning(
-            message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
-        ) -> Any:
-            call = functools.partial(wrapped, message, category, filename, lineno, *rest, **more)
-            if not self._active:
-                return call()
-            text = f"{getattr(category, '__name__', category)}: {message}"
-            record = _record("py.warnings", logging.WARNING, str(filename), lineno, text)
-            return self._retell(record, call, store=True)
+            return retell
 
-        return showwarning
+        self._wrappers.add(owner, name, wrap)
+
+    def _from_warning(
+        self, message: object, category: type, filename: str, lineno: int, *_: Any, **__: Any
+    ) -> LogRecord:
+        text = f"{getattr(category, '__name__', category)}: {message}"
+        return make_record("py.warnings", logging.WARNING, text, str(filename), lineno)
 
     def _follow_loguru(self, loguru: Any) -> None:
-        self._wrappers.add(loguru._handler.Handler, "emit", self._wrap_loguru_handler)
+        self._retell(loguru._handler.Handler, "emit", self._from_loguru_handler)
         for sink in (loguru._simple_sinks.StreamSink, loguru._simple_sinks.CallableSink):
-            self._wrappers.add(sink, "write", self._wrap_loguru_sink)
+            self._retell(sink, "write", _from_loguru_sink)
 
-    def _wrap_loguru_handler(self, wrapped: Any) -> Any:
-        def emit(handler: Any, event: dict[str, Any], *rest: Any, **more: Any) -> Any:
-            call = functools.partial(wrapped, handler, event, *rest, **more)
-            if not self._is_news():
-                return call()
-            # Each of its handlers gets the same event. Its time names it, and holds no tensor.
-            is_first = getattr(self._last, "time", None) is not event["time"]
-            self._last.time = event["time"]
-            return self._retell(_from_loguru(event), call, store=is_first)
-
-        return emit
-
-    def _wrap_loguru_sink(self, wrapped: Any) -> Any:
-        """With `enqueue=True`, another thread does the writing."""
-
-        def write(sink: Any, message: Any) -> Any:
-            call = functools.partial(wrapped, sink, message)
-            if not self._is_news() or not hasattr(message, "record"):
-                return call()
-            return self._retell(_from_loguru(message.record), call, store=False)
-
-        return write
+    def _from_loguru_handler(self, _: Any, event: dict[str, Any], *__: Any) -> LogRecord:
+        # Each of its handlers gets the same event. Its time names it, and holds no tensor.
+        is_stored = getattr(self._last, "time", None) is event["time"]
+        self._last.time = event["time"]
+        return _from_loguru(event, is_stored)
 
     def _follow_structlog(self, structlog: Any) -> None:
         """Its processors have run by now, so what they hide stays hidden."""
         for output in (structlog.PrintLogger, structlog.WriteLogger, structlog.BytesLogger):
-            for level, names in _STRUCTLOG_LEVELS.items():
-                for name in filter(vars(output).__contains__, names):
-                    self._wrappers.add(output, name, functools.partial(self._wrap_structlog, level))
-
-    def _wrap_structlog(self, level: int, wrapped: Any) -> Any:
-        def write(output: Any, message: str | bytes) -> Any:
-            call = functools.partial(wrapped, output, message)
-            if not self._is_news():
-                return call()
-            data = message if isinstance(message, bytes) else str(message).encode(errors="replace")
-            text = "\n".join(Lines().feed(data + b"\n"))  # without its colours
-            caller = _caller_of("structlog", sys._getframe(1))
-            record = _record("structlog", level, caller.f_code.co_filename, caller.f_lineno, text)
-            return self._retell(record, call, store=True)
-
-        return write
+            for name in vars(output).keys() & {*LEVELS, *_STRUCTLOG_SYNONYMS}:
+                level = LEVELS[_STRUCTLOG_SYNONYMS.get(name, name)]
+                self._retell(output, name, partial(_from_structlog, level))
 
     def _follow_pdb(self, pdb: Any) -> None:
         """A prompt that nobody can see looks like a hang."""
 
         def wrap(wrapped: Any) -> Any:
             def interaction(*args: Any, **kwargs: Any) -> Any:
-                before = self._set_debugging(True)
+                before, self.is_debugging = self.is_debugging, True
                 try:
+                    self._on_pdb()
                     return wrapped(*args, **kwargs)
                 finally:
-                    self._set_debugging(before)
+                    self.is_debugging = before
+                    self._on_pdb()
 
             return interaction
 
         self._wrappers.add(pdb.Pdb, "interaction", wrap)
 
-    def _set_debugging(self, now: bool) -> bool:
-        before, self.is_debugging = self.is_debugging, now
-        self._on_debugging()
-        return before
+
+def _from_loguru_sink(_: Any, message: Any) -> LogRecord | None:
+    """With `enqueue=True`, another thread does the writing."""
+    return _from_loguru(message.record, is_stored=True) if hasattr(message, "record") else None
 
 
-def _record(name: str, level: int, path: str, line: int, text: str, error: Any = None) -> Any:
-    return logging.LogRecord(name, level, path, line, text, None, error)
-
-
-def _from_loguru(event: dict[str, Any]) -> logging.LogRecord:
+def _from_loguru(event: dict[str, Any], is_stored: bool) -> LogRecord:
     level, error = event["level"], event["exception"] and tuple(event["exception"])
     name, path = event["name"] or "loguru", event["file"].path
-    record: logging.LogRecord = _record(
-        name, level.no, path, event["line"], event["message"], error
-    )
-    record.levelname, record.funcName = level.name, event["function"]
-    for key, value in event["extra"].items():
-        record.__dict__.setdefault(key, value)
+    record = make_record(name, level.no, event["message"], path, event["line"])
+    record.levelname, record.funcName, record.exc_info = level.name, event["function"], error
+    record.__dict__ = {**event["extra"], **vars(record), **({"_shown": False} if is_stored else {})}
     return record
 
 
-def _caller_of(package: str, frame: FrameType) -> FrameType:
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == package:
+def _from_structlog(level: int, _: Any, message: str | bytes) -> LogRecord:
+    data = message if isinstance(message, bytes) else str(message).encode(errors="replace")
+    text = "\n".join(Lines().feed(data + b"\n"))  # without its colours
+    frame = sys._getframe(2)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "structlog":
         frame = frame.f_back
-    return frame
+    return make_record("structlog", level, text, frame.f_code.co_filename, frame.f_lineno)

@@ -15,16 +15,12 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _BAR = re.compile(r"%\||it/s|s/it|/s\]|\u2501")
 
 
-def make_record(fd: int, text: str, path: str = "<native>", line: int = 0) -> logging.LogRecord:
-    return logging.LogRecord(NAMES[fd], LEVEL, path, line, text, None, None)
-
-
 class Lines:
     """One stream. A line that is drawn over, as a progress bar is, keeps only its last state."""
 
-    def __init__(self, encoding: str = "utf-8") -> None:
+    def __init__(self) -> None:
         self.unfinished: dict[int, bytearray] = {}  # by writer, so that threads do not mix
-        self._encoding = encoding
+        self.encoding = "utf-8"
         self._rows_up = 0
         self._finished_bars: deque[str] = deque(maxlen=100)
 
@@ -42,7 +38,7 @@ class Lines:
             self.unfinished[writer] = pending
         kept = []
         for line in whole:
-            text = line.decode(self._encoding, "backslashreplace")
+            text = line.decode(self.encoding, "backslashreplace")
             if self._rows_up or not text.isprintable():
                 text = self._as_seen(text)
             if len(text) > _LONGEST:

@@ -1,53 +1,54 @@
-"""What a rank and its relay say to each other.
-
-The rank's messages travel in the same pipes as its raw output, which keeps the two in order. Each
-lies between two copies of a random mark, and is short enough to be written in one piece.
-"""
+"""What a rank and its relay share: a page of memory, and pipes in which text may be marked."""
 
 from __future__ import annotations
 
-import mmap
+import ctypes
 import os
 import select
-from collections.abc import Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-RAW, STATE, SYNC = b"r", b"s", b"y"
-SHOW = {1: b"1", 2: b"2"}  # text that is stored already, for that descriptor of the console
-
-# Counters in the shared page. Each has one writer.
-SEEN, TAKEN, SYNCED, SHOWN = range(4)
-_WORDS_SIZE = 4096
-_WORDS_AT = {1: 64, 2: 64 + _WORDS_SIZE}
-PAGE_SIZE = 64 + 2 * _WORDS_SIZE
+# A child cannot reach the console but through the pipe. It puts a random mark and one of these
+# before and after the text that it has stored itself, which the relay then only passes on.
+STORED, RAW = b"s", b"r"
 
 
-class State(NamedTuple):
-    """All that the relay needs to know of the rank."""
+class Progress(ctypes.Structure):
+    """How far the relay is with one pipe. Each field has one writer."""
 
-    placement: tuple[int | None, int | None, int | None]
-    pid: int
-    log_path: str | None
-    format: str
-    ring_path: str | None
-    ring_capacity: int
-    shown: tuple[bool, bool]  # whether raw stdout and stderr pass the console's filter
+    _fields_ = (
+        ("begun", ctypes.c_uint64),  # rounds, each of which takes all that the pipe holds
+        ("done", ctypes.c_uint64),
+        ("is_broken", ctypes.c_bool),  # the console's reader has gone
+        ("is_released", ctypes.c_bool),  # the rank has then let go of the pipe's reading end
+        ("last_words", ctypes.c_char * 4096),  # the line that Python has begun
+    )
+    # Kept here, since Python clears this module before its last flush, and tests replace `sleep`.
+    _poll: Any = vars(select).get("poll")  # Windows has none, and imports this module too
+    _sleep: Any = time.sleep
+
+    def wait(self, reader: int, patience: float) -> bool:
+        """Return True once all that the pipe holds now is passed on, or False after `patience`."""
+        pipe, last = self._poll(), self.begun + 1
+        pipe.register(reader, 1)  # POLLIN
+        # A round begins before it reads, so the pipe must be asked first.
+        while self.done < last and (pipe.poll(0) or self.done != self.begun):
+            if (patience := patience - 0.0003) < 0:
+                return False
+            self._sleep(0.0003)
+        return True
 
 
-class Page:
+class Page(ctypes.Structure):
     """Shared memory, which is cheap to write and can be read after the writer's death."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._map = mmap.mmap(descriptor, PAGE_SIZE)
-        self.counters = memoryview(self._map)[:64].cast("Q")
-
-    def leave_words(self, fd: int, words: bytes | bytearray) -> None:
-        """The line that Python has begun on a stream."""
-        words, at = words[1 - _WORDS_SIZE :] + b"\0", _WORDS_AT[fd]
-        self._map[at : at + len(words)] = words
-
-    def last_words(self, fd: int) -> bytes:
-        return self._map[_WORDS_AT[fd] : _WORDS_AT[fd] + _WORDS_SIZE].partition(b"\0")[0]
+    _fields_ = (
+        ("seen", ctypes.c_uint64),  # native lines that the relay has stored
+        ("taken", ctypes.c_uint64),  # those of them that the rank has put in its ring
+        ("state", ctypes.c_char * 65536),  # JSON: where lines are stored, and whether shown
+        ("pipes", Progress * 3),  # by descriptor
+    )
 
 
 def mark_of(token: str) -> bytes:
@@ -64,48 +65,21 @@ def write_all(descriptor: int, data: bytes) -> None:
             waiter.poll()
 
 
-def send(descriptor: int, mark: bytes, kind: bytes, data: bytes = b"") -> None:
-    write_all(descriptor, b"".join((mark, kind, data, mark, RAW)))
+def write_marked(descriptor: int, mark: bytes, data: bytes) -> None:
+    """Write text that is stored already, in pieces that no other writer can come between."""
+    size = select.PIPE_BUF - 2 * len(mark) - 2
+    for at in range(0, len(data), size):
+        write_all(descriptor, b"".join((mark, STORED, data[at : at + size], mark, RAW)))
 
 
-class Outlet(NamedTuple):
-    """A way to the console. With a mark it leads through a relay, which must not store the text."""
-
-    descriptor: int
-    mark: bytes | None
-
-    def show(self, fd: int, data: bytes) -> None:
-        if self.mark is None:
-            write_all(self.descriptor, data)
-            return
-        size = select.PIPE_BUF - 2 * len(self.mark) - 2
-        for at in range(0, len(data), size):
-            send(self.descriptor, self.mark, SHOW[fd], data[at : at + size])
-
-
-class Parser:
-    """Splits one pipe's bytes into raw output and whole messages."""
-
-    def __init__(self, mark: bytes) -> None:
-        self._mark = mark
-        self._kind = RAW
-        self._rest = b""
-
-    def feed(self, data: bytes) -> Iterator[tuple[bytes, bytes]]:
-        data, start, mark = self._rest + data, 0, self._mark
-        while 0 <= (at := data.find(mark, start)) < len(data) - len(mark):
-            if at > start or self._kind != RAW:
-                yield self._kind, data[start:at]
-            start = at + len(mark) + 1
-            self._kind = data[start - 1 : start]
-        if self._kind == RAW:  # all is passed on at once, but for what may be the start of a mark
-            at = data.rfind(mark[:1], max(start, len(data) - len(mark)))
-            end = at if at >= 0 and mark.startswith(data[at:]) else len(data)
-            if end > start:
-                yield RAW, data[start:end]
-            start = end
-        self._rest = data[start:]
-
-    def finish(self) -> Iterator[tuple[bytes, bytes]]:
-        if self._kind == RAW and self._rest:
-            yield RAW, self._rest
+def split_marked(reads: Iterable[bytes], mark: bytes) -> Iterator[list[tuple[bytes, bytes]]]:
+    """For each read, and once more at the end, yield the pieces of text, each after its kind."""
+    kind, rest = RAW, b""
+    for data in reads:
+        data = rest + data
+        at = data.rfind(mark[:1], -len(mark))  # what may be the start of a mark must wait
+        data, rest = (data[:at], data[at:]) if mark.startswith(data[at:]) else (data, b"")
+        pieces = [(piece[:1], piece[1:]) for piece in (kind + data).split(mark)]
+        kind = pieces[-1][0]
+        yield pieces
+    yield [(kind, rest)]

@@ -19,6 +19,7 @@ class _Showing(threading.local):
 
     record: logging.LogRecord | None = None
     text: str | None = None  # set where a new record may repeat it
+    failure: frozenset[str] | None = None  # the lines of why it ends, which Python is to print
 
 
 showing = _Showing()

@@ -10,8 +10,7 @@ from __future__ import annotations
 import logging
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container
 from typing import Any
 
 from compile_safe_log._ranks.identity.placement import stamp
@@ -75,16 +74,6 @@ class Router:
                 for sink in self.sinks:
                     if record.levelno >= sink.level and sink not in others:
                         sink.handle(record)
-
-    @contextmanager
-    def retelling(self, record: logging.LogRecord) -> Iterator[None]:
-        """While another library shows or passes on, in its own form, what `record` says."""
-        outer = showing.record, showing.text
-        showing.record, showing.text = record, record.getMessage()
-        try:
-            yield
-        finally:
-            showing.record, showing.text = outer
 
     def _wrap_call_handlers(self, wrapped: Any) -> Any:
         is_stdlibs = getattr(wrapped, "__globals__", None) is vars(logging)
