@@ -49,6 +49,13 @@ def mpi(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def capture(session: nox.Session) -> None:
+    """Small programs with and without capture, each on every kind of console."""
+    session.install("torch==2.13.0", "-e", ".[test]")
+    session.run("pytest", "tests/ranks/capture", *session.posargs, env={"EVERY_CONSOLE": "1"})
+
+
+@nox.session(default=False)
 def writers(session: nox.Session) -> None:
     """The metric writers, with the libraries that are too slow for every run."""
     session.install("torch==2.13.0", "-e", ".[test]", "mlflow-skinny", "tensorboardX", "wandb")
