@@ -1,7 +1,7 @@
 """Small programs give the same output and status with and without capture.
 
 What a program prints as `<word>` must also be in its log, exactly as often as on the console.
-Each program runs on a file and on one other console, in turn. `nox -s capture` runs it on all.
+Each program runs on a file, and some on another console too. `nox -s capture` runs each on all.
 """
 
 import contextlib
@@ -207,13 +207,15 @@ def run(folder, program, capture, console):
     return job.wait(TIMEOUT), output
 
 
-CONSOLES = "file", "pipe", "terminal", "unbuffered file"
-CASES = [
+ALSO_ON = {
+    "pipe": ["reconfigure", "native and Python in turn", "exec"],
+    "terminal": ["wrap and detach", "ask the stream", "redirect the descriptor", "last words"],
+    "unbuffered file": ["seek and sync"],
+}
+CASES = [(name, "file") for name in PROGRAMS] + [
     (name, console)
-    for turn, name in enumerate(PROGRAMS)
-    for console in (
-        CONSOLES if os.environ.get("EVERY_CONSOLE") else ("file", CONSOLES[1 + turn % 3])
-    )
+    for console, names in ALSO_ON.items()
+    for name in (PROGRAMS if os.environ.get("EVERY_CONSOLE") else names)
 ]
 
 
