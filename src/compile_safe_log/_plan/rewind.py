@@ -37,7 +37,7 @@ class Place:
         elif self.get() is not ABSENT:
             kind.__delitem__(self.owner, self.key)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Any, kept: int = 0) -> None:
         """Make one of the frame's changes."""
         self.set(value)
 
@@ -93,8 +93,11 @@ class Contents(Place):
         else:
             self.write([*self._shown[:kept], *items])
 
-    def write(self, value: list[Any]) -> None:
-        """Give the frame's items their new values, and keep what others have added or removed."""
+    def write(self, value: list[Any], kept: int = 0) -> None:
+        """Give the frame's items their new values, and keep what others have added or removed.
+
+        The first `kept` are not new, even where the plan has shown a copy of one.
+        """
         now, shown, self._shown = self.get(), self._shown, list(value)
         if len(now) == len(shown) and all(map(operator.is_, now, shown)):
             self.set(value)
@@ -113,8 +116,10 @@ class Contents(Place):
                 merged.append(item)
             elif (index := indexes[id(item)].pop()) in unplaced:
                 merged.append(unplaced.pop(index))
-        new = (item for n, item in unplaced.items() if n >= len(shown) or id(item) not in indexes)
-        self.set([*merged, *new])
+        for index, item in unplaced.items():
+            if index >= len(shown) or (index >= kept and id(item) not in indexes):
+                merged.append(item)
+        self.set(merged)
 
 
 def place_of(how: str, owner: Any, key: Any) -> Place:
@@ -153,10 +158,10 @@ class Rewind:
         """Make a change to a list or a deque that is not the frame's last."""
         self._places[index].splice(kept, items)
 
-    def restore(self, index: int) -> None:
+    def restore(self, index: int, kept: int = 0) -> None:
         """Make the frame's last change to a place, with the very value that Dynamo put there."""
         self._hidden.remove(index)
-        self._places[index].write(self._places[index].final)
+        self._places[index].write(self._places[index].final, kept)
 
     def restore_rest(self) -> None:
         """Make the changes that the plan did not get to, because a call raised."""

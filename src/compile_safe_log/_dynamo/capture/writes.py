@@ -105,7 +105,8 @@ class Writes:
                 places.append(Items(tuple, last.place))
                 for write in earlier if key is None else ():
                     write.step.value = method_call(rewind, "splice", index, *write.values)
-                last.step.value, last.step.refusal = method_call(rewind, "restore", index), None
+                last.step.value = method_call(rewind, "restore", index, *last.values[: key is None])
+                last.step.refusal = None
                 last.step.must_run = True
         rewind.value = runtime_call("Rewind", *places)
         self._check_values(trace, tx, idle)
@@ -137,7 +138,7 @@ class Writes:
         for owner, name in (location for location in pending if location[0].source is not None):
             capture = Capture(trace, tx, Purpose.STATE)
             for key, place, items in self._changes(capture, owner, name):
-                given = items if with_values else ()
+                given = items if with_values else items[: key is None]  # how many items stay
                 values = [item if isinstance(item, Node) else capture(item) for item in given]
                 step = Step(runtime_call("store", *place, *values), path_for(tx, owner))
                 step.is_stateful = True
