@@ -61,6 +61,7 @@ def clean_state():
     log.filters.clear()
     log.handlers.clear()
     _state.raising_sites.clear()
+    _state.frequent_arms.clear()
     compile_safe_log.install("", disable_logs=False, exclude_methods="")
 
 
@@ -146,7 +147,7 @@ def run(step, calls=two_batches, *, backend=None, reset=None, after=None, **opti
             for arguments in calls():
                 try:
                     result = function(*arguments)
-                except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+                except (ValueError, TypeError, LookupError, ArithmeticError) as error:
                     result = repr(error)
                 results.append(after(result) if after else result)
                 seen.entries.append(("end of step", ""))

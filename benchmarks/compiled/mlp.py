@@ -25,6 +25,9 @@ LINES = {
     "tensor": Line('log.info("mean %.4f", VALUE)'),
     "item": Line('log.info(f"mean {VALUE.item():.4f}")'),
     "guard": Line('if not VALUE: log.warning("bad values")', "torch.isfinite(x).all()"),
+    "raise": Line(
+        'if not VALUE: log.error("bad values"); raise FloatingPointError', "torch.isfinite(x).all()"
+    ),
     "interval": Line(
         'if clock.step % 100 == 0: log.info(f"mean {VALUE.item():.4f}")', is_enabled=False
     ),

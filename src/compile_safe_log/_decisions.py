@@ -33,6 +33,7 @@ class Decision(NamedTuple):
 # They belong to whoever is counting, and so outlast `uninstall()`.
 observers: list[Callable[[Decision], None]] = []
 fault_observers: list[Callable[[str], None]] = []
+second_run_observers: list[Callable[[str, int, str, str], None]] = []
 
 
 def publish(decision: Decision) -> None:
@@ -44,3 +45,9 @@ def publish_fault(cause: str) -> None:
     """The frame that this thread is compiling is being compiled without the package."""
     for observer in tuple(fault_observers):
         observer(cause)
+
+
+def publish_second_run(filename: str, lineno: int, function: str, cause: str) -> None:
+    """Tell the observers that eager code is about to do a compiled step again."""
+    for observer in tuple(second_run_observers):
+        observer(filename, lineno, function, cause)

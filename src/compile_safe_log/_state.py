@@ -19,6 +19,8 @@ seams: dict[str, Callable[[], None]] = {}
 problems: dict[str, str] = {}
 # Call sites that raised under a `try` which could no longer catch it. They compile as native.
 raising_sites: set[tuple[str, int]] = set()
+# The lines of branches whose rare arm has turned out to be taken often. They break the graph.
+frequent_arms: set[tuple[str, int]] = set()
 # The name under which a helper was found on a logger, by the place of its code.
 helper_names: dict[tuple[str, int], str] = {}
 # The plans that have been turned into functions, by their text.
@@ -30,7 +32,7 @@ _causes_reported: set[Hashable] = set()
 
 _TABLES: list[Any] = [
     *(arguments, rules_compiled_with, seams, problems, raising_sites, helper_names),
-    *(programs, namespaces, _causes_reported),
+    *(frequent_arms, programs, namespaces, _causes_reported),
 ]
 _caches: list[Any] = []
 _class_caches: list[Any] = []

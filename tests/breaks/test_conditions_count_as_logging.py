@@ -51,7 +51,7 @@ def test_breaks(without_deferral, function):
 
 
 def test_a_branch_that_does_more_is_named_with_its_line():
-    (found,) = count(repair).breaks
+    (found,) = count(lambda x: repair(x.mul_(2))).breaks  # the write rules a second run out
     assert not found.is_logging
     assert f"{__file__}:{repair.__code__.co_firstlineno + 3} it sets `x`" in found.why
 

@@ -92,6 +92,7 @@ def test_the_format_is_frozen():
         "package_faults": [],
         "unmatched_rules": [],
         "unfinished": False,
+        "second_runs": [],
     }
 
 

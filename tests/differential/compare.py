@@ -13,6 +13,7 @@ import gc
 import itertools
 import logging
 import os
+import random
 import re
 import sys
 import types
@@ -68,6 +69,7 @@ def observe(lines, *, is_compiled, steps=3):
     handlers, logging.root.handlers = logging.root.handlers, [witness]
     logging.root.setLevel(logging.INFO)
     torch.manual_seed(0)
+    random.seed(0)
     with warnings.catch_warnings(), contextlib.redirect_stdout(witness):
         warnings.simplefilter("always")
         warnings.showwarning = witness.show_warning
@@ -121,7 +123,8 @@ def fault(kind, lines, tally=None):
     alone = functools.cache(lambda: without_package(lines, steps))
     # A handler that is not called writes nothing.
     for mode in ("defer",) if kind == "handlers" else ("defer", "drop"):
-        compile_safe_log.install(f"{mode},print=defer")
+        compile_safe_log.uninstall()  # it remembers lines, and every program has the same ones
+        compile_safe_log.install(f"{mode},print=defer{',checks=defer' * (kind == 'failures')}")
         got = observe(lines, is_compiled=True, steps=steps)
         if torch.__version__ < "2.9" and "Unknown format code" in str(got.results):
             # Dynamo fails on a helper's message, which is its to format. The fallback must hold.
@@ -137,9 +140,8 @@ def fault(kind, lines, tally=None):
             return None if got.graphs == alone().graphs else "the graphs differ"
         if got.is_at_limit and not alone().is_at_limit:
             return f"{mode}: it reaches the recompile limit, and PyTorch alone does not"
-        if len(got.graphs) > 3 and len(got.graphs) > len(
-            alone().graphs
-        ) + _EXTRA_COMPILATIONS * len(lines):
+        extra = _EXTRA_COMPILATIONS * max(len(lines), source(lines).count("log."))
+        if len(got.graphs) > 3 and len(got.graphs) > len(alone().graphs) + extra:
             return f"{mode}: {len(got.graphs)} compilations, against {len(alone().graphs)}"
         # Older releases look at the contents of closures. The last step's objects are the same.
         if kind in WITHOUT_BREAKS and torch.__version__ >= "2.13":

@@ -8,7 +8,8 @@ import re
 import textwrap
 
 PRELUDE = """\
-import collections, contextvars, dataclasses, functools, json, logging, math, threading, warnings
+import collections, contextvars, dataclasses, functools, json, logging, math, random, threading
+import warnings
 import numpy as np
 import torch
 import compile_safe_log
@@ -162,7 +163,7 @@ def fail():
 
 def state():
     counts = box.calls, box.warned, box.stats, tally, vars(state)
-    counts += ledger, queue, window, sorted(map(str, marks))
+    counts += sorted(ledger.items()), queue, window, sorted(map(str, marks))
     return repr((box, kept, context, sorted(said), own.count, PHASE, WARNED, counts))
 """
 
@@ -312,6 +313,52 @@ TEMPLATES = {
         *("queue.append(n)", "queue.append([n])", "window.append(tag)", "marks.discard(0)"),
         *("flush(queue)", "ledger['first'] = ledger.pop('first', 0)", "box.count += 1"),
     ],
+    # These are true, or fail, on one step of the three.
+    "seldom": [
+        *(
+            "x[2] == 4",
+            "(y[2] / x[2]).isnan()",
+            "not (1 / x).isfinite().all()",
+            "x.max().item() > 7",
+        ),
+        *(
+            "not math.isfinite((1 / x).sum().item())",
+            "x[2] > 7 or x[0] > 9",
+            "x[0] > 0 and x[2] > 7",
+        ),
+    ],
+    "act": [
+        *(
+            "raise FloatingPointError(f'bad {y.tolist()}')",
+            "fail()",
+            "return y",
+            "y = y.clamp(max=1)",
+        ),
+        *(
+            "y = torch.rand(3)",
+            "x.mul_(2)",
+            "kept.append(y.tolist())",
+            "box.count += 1",
+            "m = 'bad'",
+        ),
+        *("box.total.add_(y)", "y = y.nan_to_num() + random.uniform(0, 1)", "import colorsys"),
+    ],
+    "op": ["y = y + y[(x[2:] * 0.4).long()]", "y = y + torch.multinomial(x[2:], 1)"],
+    "failing": [
+        *["if $seldom:\n    $call\n    $act"] * 4,
+        *("if $seldom:\n    $act\n    $line", "assert not ($seldom), f'bad {x.tolist()}'", "$op"),
+        *(
+            "if not ($seldom):\n    log.debug('fine')\nelse:\n    log.error('%s', y)\n    $act",
+            "$op",
+        ),
+        "try:\n    $line\n    $op\nexcept (IndexError, RuntimeError):\n    $line\n    $act",
+        "for k in range(2):\n    if $seldom:\n        $line\n        break\n    y = y + 1",
+    ],
+    "around": [
+        *("y = torch.nn.functional.dropout(y)", "y = y + random.uniform(0, 1)", "box.count += 1"),
+        *("kept.append(n)", "items.append(y)", "y = x - y", "y.mul_(2)", "$call", "$guard"),
+        "torch._dynamo.graph_break()",
+    ],
     "quiet": [
         *("keep($number)", "record(f'{tag}.out', y)", "record(tag, n + 1)", "set_up()"),
         *("box.calls += 1", "if $test:\n    y = y + 1", "if $step_test:\n    keep(n)"),
@@ -340,6 +387,13 @@ KINDS = {
     "mixed": ["$call", "$update", "$obstacle", "$obstacle", "$state", "$helper", "$branch"],
     "quiet": ["$quiet", "$quiet", "$update"],
     "changing": ["$changing"],
+    "failures": ["$failing", "$failing", "$around"],
+    "repairs": [
+        *["if $seldom:\n    $call\n    $act"] * 3,
+        "$around",
+        "x.add_(1)",
+        "box.total.add_(x)",
+    ],
     "handlers": ["$shared", "$shared", "$shared", "noted.info('here')"],
 }
 WITHOUT_BREAKS = ("smooth", "guards")

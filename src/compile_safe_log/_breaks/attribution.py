@@ -10,12 +10,12 @@ import sys
 import sysconfig
 
 from compile_safe_log._breaks.entries import IN_ARGUMENTS, IN_TEST, NOT_HANDLED, GraphBreak
-from compile_safe_log._breaks.source_lines import part_around_log_call, part_of_log_call
+from compile_safe_log._breaks.source_lines import is_a_check, part_around_log_call, part_of_log_call
 from compile_safe_log._decisions import BRANCH
 from compile_safe_log._dynamo.counting.events import Interruption, Position
 from compile_safe_log._install import is_installed
 from compile_safe_log._policy.modes import leaves_all_native
-from compile_safe_log._settings.mode_rules import MODE, current_rules
+from compile_safe_log._settings.mode_rules import CHECKS, MODE, current_rules
 
 _ADVICE = {
     IN_ARGUMENTS: (
@@ -28,6 +28,11 @@ _ADVICE = {
         "`compile-safe-log doctor` shows what is active."
     ),
 }
+_ADVICE_FOR_CHECK = (
+    f"Set {MODE}={CHECKS}=defer. The check then costs no graph, and eager code does the step "
+    "again if it fails."
+)
+_READS_DATA = re.compile(r"data.dependent|Tensor\.item|generic_jump", re.IGNORECASE)
 _LOGGER_REASON = re.compile(r"Logger (method )?not supported")
 
 
@@ -40,6 +45,8 @@ def attribute(interruption: Interruption, callers: tuple[Position, ...]) -> Grap
     at = ([at for at in interruption.stack if _is_user_file(at.filename)] or interruption.stack)[-1]
     why, advice = _explain(interruption, at)
     decision = interruption.decision
+    if not why and _READS_DATA.search(interruption.reason.partition("\n")[0]) and is_a_check(at):
+        advice = _ADVICE_FOR_CHECK
     return GraphBreak(
         filename=at.filename,
         lineno=at.lineno,

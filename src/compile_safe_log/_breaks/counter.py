@@ -56,6 +56,7 @@ class Counter:
 
         watch.subscribe(self._on_frame)
         _decisions.observers.append(self._on_decision)
+        _decisions.second_run_observers.append(self._on_second_run)
         self._is_counting = True
 
     def stop(self) -> None:
@@ -64,6 +65,7 @@ class Counter:
 
             self._is_counting = False
             _decisions.observers.remove(self._on_decision)
+            _decisions.second_run_observers.remove(self._on_second_run)
             watch.unsubscribe(self._on_frame)
 
     def _on_decision(self, decision: _decisions.Decision) -> None:
@@ -79,6 +81,14 @@ class Counter:
                 self.report.deferred = combine([*self.report.deferred, site])
             elif decision.mode == "drop":
                 self.report.dropped = combine([*self.report.dropped, site])
+
+    def _on_second_run(self, filename: str, lineno: int, function: str, cause: str) -> None:
+        event = FrameEvent(filename=filename, lineno=lineno, function=function, cause=cause)
+        with self._lock:
+            before = self.report.second_runs
+            self.report.second_runs = combine([*before, self._placed(event)])
+            if len(self.report.second_runs) > len(before):  # not on every step that goes this way
+                self._on_change()
 
     def _on_frame(self, frame: FrameOutcome) -> None:
         with self._lock:

@@ -26,6 +26,8 @@ class Counts:
     """Mode rules that name nothing known, and that matched no call."""
     unfinished: bool = False
     """Set by `compile-safe-log run` until the program has ended with status 0."""
+    second_runs: list[FrameEvent] = dataclasses.field(default_factory=list)
+    """Where eager code did a compiled step again. Each `count` is a number of steps."""
 
     @property
     def logging_breaks(self) -> list[GraphBreak]:

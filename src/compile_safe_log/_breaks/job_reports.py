@@ -88,6 +88,7 @@ def _merge(reports: Sequence[Counts], add: Callable[[int, int], int]) -> Counts:
         deferred=combine((item for report in reports for item in report.deferred), add),
         dropped=combine((item for report in reports for item in report.dropped), add),
         package_faults=combine((item for report in reports for item in report.package_faults), add),
+        second_runs=combine((item for report in reports for item in report.second_runs), add),
         unmatched_rules=sorted(set.intersection(*unmatched)) if unmatched else [],
     )
 

@@ -19,6 +19,7 @@ _LISTS = {
     "deferred": CallSite,
     "dropped": CallSite,
     "package_faults": FrameEvent,
+    "second_runs": FrameEvent,
 }
 # Some tools drop nulls, and the first release did not write the others.
 _OPTIONAL: dict[str, Any] = {
@@ -26,6 +27,7 @@ _OPTIONAL: dict[str, Any] = {
     "is_logging": False,
     "world_size": None,
     "package_faults": [],
+    "second_runs": [],
     "unmatched_rules": [],
     "unfinished": False,
     "path": "",

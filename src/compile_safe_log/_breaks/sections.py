@@ -56,6 +56,7 @@ def of_report(report: Counts, seen_in: Callable[[GraphBreak], str] | None = None
         of_breaks("Graph breaks", report.breaks, seen_in),
         _of_frames("Compiled without compile_safe_log", report.package_faults),
         _of_frames("Recompiled", report.recompilations),
+        _of_frames("Steps that ran again in eager code", report.second_runs),
         _of_calls("Deferred", report.deferred),
         _of_calls("Dropped", report.dropped),
         Section(

@@ -49,6 +49,17 @@ def part_around_log_call(at: Position) -> Part | None:
     return "argument" if target and logging.is_only_logged(target) else None
 
 
+def is_a_check(at: Position) -> bool:
+    """Return whether the place is the test of an `assert`, or of an `if` that raises."""
+    statements = [node for node in _nodes_around(at) if isinstance(node, ast.stmt)]
+    if not statements or not isinstance(branch := statements[-1], ast.If):
+        return bool(statements) and isinstance(statements[-1], ast.Assert)
+    otherwise = branch.orelse
+    if isinstance(branch.body[-1], ast.Return) and statements[1:]:
+        otherwise = otherwise or getattr(statements[-2], "body", [])
+    return any(isinstance(last, ast.Raise) for last in (*branch.body[-1:], *otherwise[-1:]))
+
+
 class _LoggingIn:
     def __init__(self, function: _Function, names: Mapping[str, object]) -> None:
         self._names = names

@@ -9,14 +9,20 @@ from typing import Any
 
 import torch
 
-from compile_safe_log._dynamo import tokens
+# This comes first, because it activates the package, which imports the modules below.
+import compile_safe_log._dynamo.internals  # noqa: F401
+from compile_safe_log._dynamo import second_run, tokens
 from compile_safe_log._dynamo.devices import replay as on_device
-from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals import names, releases
 from compile_safe_log._plan import format_1, runner
 
 replay = torch.compiler.disable(runner.run)  # type: ignore[no-untyped-call]
 prepare = torch.compiler.disable(runner.prepare)  # type: ignore[no-untyped-call]
 make_token = torch.compiler.disable(tokens.make)  # type: ignore[no-untyped-call]
+save_state = torch.compiler.disable(second_run.State.save)  # type: ignore[no-untyped-call]
+first_arm = releases.hide_from_dynamo(second_run.SecondRun.first_arm)
+run_again = torch.compiler.disable(second_run.SecondRun.run_again)  # type: ignore[no-untyped-call]
+after_failure = torch.compiler.disable(second_run.after_failure)  # type: ignore[no-untyped-call]
 _finish = torch.compiler.disable(format_1.finish)  # type: ignore[no-untyped-call]
 
 

@@ -135,7 +135,22 @@ def inside_cache(obstacle: str) -> Refusal:
 def branch_does_more(obstacle: str, filename: str, line: int) -> Refusal:
     return BranchRefusal(
         f"the branch does more than log: at {filename}:{line} it {obstacle}",
-        "Give the log line a test of its own, and write the rest with torch.where or torch.cond.",
+        "Give the log line a test of its own, or move the rest out of the compiled code.",
+    )
+
+
+def no_second_run(why: str) -> Refusal:
+    return Refusal(
+        f"eager code cannot do the step again when the test is true, because {why}",
+        "Return the test's tensor, and act on it outside the compiled code.",
+    )
+
+
+def op_in_try(obstacle: str) -> Refusal:
+    return Refusal(
+        "the `try` around it could catch a tensor op's error, which it cannot inside a graph, and "
+        f"eager code cannot do the step again, because the graph {obstacle}",
+        "Put the `try` around the compiled call.",
     )
 
 

@@ -27,9 +27,10 @@ STRICT = "COMPILE_SAFE_LOG_STRICT"
 
 _ARGUMENT_NAMES = {MODE: "mode", DISABLE: "disable_logs", EXCLUDE: "exclude_methods"}
 _ALIASES = {"warnings.warn": "warnings", "tqdm.write": "tqdm", "builtins.print": "print"}
-# The branches that only eager code takes, and the helpers that transformers adds to each logger.
-HIDDEN = "hidden"
-_KNOWN_NAMES = (*rule_names(), HIDDEN, "debug_once", "info_once", "warning_once", "warning_advice")
+HIDDEN = "hidden"  # the branches that only eager code takes
+CHECKS = "checks"  # the asserts and raises on data that log nothing
+_ADDED_BY_TRANSFORMERS = "debug_once", "info_once", "warning_once", "warning_advice"
+_KNOWN_NAMES = (*rule_names(), HIDDEN, CHECKS, *_ADDED_BY_TRANSFORMERS)
 
 
 def set_arguments(

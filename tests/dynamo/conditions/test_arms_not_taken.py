@@ -53,12 +53,15 @@ def test_a_changing_value_that_the_plan_can_read_makes_one_graph(read):
 )
 def test_a_tensor_or_a_list_that_only_the_arm_reads_gets_no_guard(read, name):
     def step(x, boxes, ids):
-        y = x * 2
+        y = x.mul_(2) if writes else x * 2
         if y.isnan().any():
             log.error("NaN: %s", read(boxes, ids))
         return y + 1
 
     calls = good_steps_then_a_bad_one(lambda n: torch.ones(n % 4, 2), lambda n: ["r"] * n)
+    writes = False
+    assert_deferred(step, calls)
+    writes = True  # so that the graph cannot run ahead
     got = assert_faithful(step, calls, why=f"only an arm of the branch reads `{name}")
     assert len(got.graphs) <= 3  # one up to the test, and one for each way on
 
@@ -98,7 +101,8 @@ def test_a_marked_size_is_not_constrained():
             torch._dynamo.mark_dynamic(x, 1, min=2, max=512)
             yield (x,)
 
-    assert_faithful(step, calls, why="constraint on a size")
+    assert_deferred(step, calls)
+    assert_faithful(lambda x: step(x.mul_(1)), calls, why="constraint on a size")
 
 
 def test_an_unbacked_size_may_be_zero():

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import re
 import threading
 import types
 import weakref
@@ -231,7 +232,7 @@ def test_under_capture_nothing_is_read_and_the_calls_are_named_once(reads, caplo
     assert seen.messages == ["plain"] * 2
     (warning,) = (r for r in caplog.records if r.name == "compile_safe_log")
     assert warning.levelno == logging.WARNING
-    assert "Logger.info: plain" in warning.message and "Logger.info: mean" in warning.message
+    assert len(re.findall(r"test_reads.py:\d+: Logger.info", warning.message)) >= 2
 
 
 @needs_seam("backward")

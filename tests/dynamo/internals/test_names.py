@@ -84,7 +84,7 @@ def test_uninstall_clears_all_that_was_remembered():
         value
         for name, value in vars(_state).items()
         if isinstance(value, (dict, list, set))
-        and name not in ("_TABLES", "_caches", "__builtins__", "__annotations__")
+        and name not in ("_TABLES", "_caches", "_class_caches", "__builtins__", "__annotations__")
     ]
     assert not any(tables)
     assert not any(cache.cache_info().currsize for cache in _state._caches)

@@ -60,7 +60,7 @@ INSIDE = {
     "exceptions": "capture.exceptions.note_frame",
     "dead_code": "tracing.tensor_copies.remove_spare_nodes",
     "branches": "conditions.branches._truth",
-    "graph_errors": "seams.graph_errors._notice",
+    "graph_errors": "failures.recovery.after_graph",
     "own_frames": "seams.own_frames._FOLDERS",
     "region_reuse": "subgraphs.regions.may_reuse_last_region",
     "backward": "subgraphs.backward.keep_calls",

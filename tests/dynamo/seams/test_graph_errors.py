@@ -1,9 +1,8 @@
-"""When the graph, a handler or an argument raises."""
+"""When a handler or an argument raises, and what the watch on a graph costs."""
 
 import collections
 import io
 import logging
-import sys
 import traceback
 
 import pytest
@@ -11,31 +10,6 @@ import torch
 from compile_support import log
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
-
-
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_graph_that_raises_names_the_pending_calls(caplog, backend):
-    def step(x, index):
-        for _ in range(3):
-            log.info("looking up %d rows", 2)
-        log.warning(f"largest index {index.max().item()}")
-        return x[index]
-
-    compiled = torch.compile(step, backend=backend, fullgraph=True)
-    compiled(torch.ones(3), torch.tensor([0, 1]))
-    caplog.clear()
-    with pytest.raises(IndexError, match="out of bounds") as caught:
-        compiled(torch.ones(3), torch.tensor([0, 9]))
-    (notice,) = [r.message for r in caplog.records if not r.name.startswith("torch")]
-    line = step.__code__.co_firstlineno + 2
-    assert f"{__file__}:{line}: Logger.info: looking up 2 rows (3 times)" in notice
-    assert "largest index <number>" in notice
-    if sys.version_info >= (3, 11):
-        assert notice in caught.value.__notes__
-
-    caplog.clear()
-    compiled(torch.ones(3), torch.tensor([2, 2]))
-    assert caplog.messages == ["looking up 2 rows"] * 3 + ["largest index 2"]
 
 
 class Unprintable:

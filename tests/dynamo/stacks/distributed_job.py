@@ -37,6 +37,9 @@ class Block(torch.nn.Module):
             log.debug("%s top %.3f", self.name, y.max())
             if (x > 99).any():  # on one rank only
                 log.warning("%s got %.0f", self.name, x.max().item())
+        if self.logs == "and repairs" and (x > 99).any():
+            log.error("%s clamps", self.name)
+            y = self.linear(x.clamp(max=1)).tanh()
         return y
 
 
@@ -63,8 +66,11 @@ def train(wrap, logs, compile):
         loss = model(batch).square().sum()
         loss.backward()
         results.append(loss.detach())
-    gradients = (parameter.grad for parameter in blocks.parameters())
-    return results + [g.to_local() if isinstance(g, DTensor) else g for g in gradients]
+        with torch.no_grad():
+            for parameter in blocks.parameters():
+                parameter -= 1e-4 * parameter.grad
+    weights = (parameter.detach() for parameter in blocks.parameters())
+    return results + [w.to_local() if isinstance(w, DTensor) else w for w in weights]
 
 
 def ddp(logs, compile):
@@ -146,6 +152,10 @@ if __name__ == "__main__":
             }
         except Exception:
             seen[scenario.__name__] = traceback.format_exc()
+    for scenario in (ddp, fsdp2) if torch.__version__ >= "2.9" else ():
+        seen[scenario.__name__]["repairs"] = [
+            observe(scenario, "and repairs", is_compiled) for is_compiled in (False, True)
+        ]
     torch.save(seen, f"rank{dist.get_rank()}.pt")
     dist.barrier()
     dist.destroy_process_group()

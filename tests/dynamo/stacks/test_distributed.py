@@ -33,4 +33,10 @@ def test_training_stacks_log_as_eager_code_and_train_as_without_log_lines(tmp_pa
         runs = found["ddp"]
         assert ("block 0 got 100" in runs["compiled"]["log"]) == (rank == 1)
         torch.testing.assert_close(runs["compiled"]["results"], runs["eager"]["results"])
+        for runs in (runs for runs in found.values() if "repairs" in runs):
+            eager, compiled = runs["repairs"]
+            assert compiled["log"] == eager["log"]
+            assert ("block 0 clamps" in compiled["log"]) == (rank == 1)
+            assert compiled["graphs"] == runs["deleted"]["graphs"]
+            torch.testing.assert_close(compiled["results"], eager["results"])
     assert ranks[0]["ddp"]["compiled"]["graphs"] == 4, "DDP did not split the graph"

@@ -78,8 +78,7 @@ def constant(value: object) -> Node:
     if (known := pure_function(value)) and known.kind is not Kind.GAUGE:
         return RuntimeName(known.path)
     is_inert = is_plain_data(value)
-    example, preview = (value, str(value)) if is_inert else (UNKNOWN, "<?>")
-    return Input(preview=preview, example=example, is_inert=is_inert, real=value)
+    return Input(example=value if is_inert else UNKNOWN, is_inert=is_inert, real=value)
 
 
 def reference(trace: Trace, value: object, source: Source, *, is_live: bool = True) -> Input:
@@ -87,7 +86,6 @@ def reference(trace: Trace, value: object, source: Source, *, is_live: bool = Tr
     is_inert = is_plain_data(value)
     item = Input(
         example=value if is_inert else UNKNOWN,
-        preview=f"<{type(value).__name__}>",
         is_inert=is_inert,
         origin=source,
         real=value,
@@ -187,7 +185,7 @@ class Capture:
             is_outside = variable.as_proxy().node.graph is trace.output.tracers[0].graph
             if not is_outside or names.is_functorch_wrapped_tensor(fake):
                 return Refused(refusals.unsupported_value("a tensor of a subgraph"))
-            return Input(preview="<tensor>", has_tensor=True, variable=variable)
+            return Input(has_tensor=True, variable=variable)
         self.copied.append((variable, trace.now))
         if is_array and trace.region is not None:
             return Refused(refusals.inside("given a NumPy array in a subgraph"))

@@ -17,6 +17,7 @@ import torch
 from compile_safe_log import _decisions
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
 from compile_safe_log._dynamo.conditions import outcomes
+from compile_safe_log._dynamo.failures import run_ahead
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.arms import Rank
 from compile_safe_log._dynamo.guessing.evidence import Evidence
@@ -32,9 +33,9 @@ from compile_safe_log._dynamo.tracing import purity
 from compile_safe_log._dynamo.tracing.call_stack import EXITS, line_of, may_catch
 from compile_safe_log._dynamo.tracing.log_only import Proof, proving
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
-from compile_safe_log._dynamo.tracing.steps import Refused, Site, Step
+from compile_safe_log._dynamo.tracing.steps import Refused, Step
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
-from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._dynamo.tracing.verdicts import Objection, Site, Verdict
 from compile_safe_log._plan.nodes import UNKNOWN, Literal, Node, Operation, runtime_call
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy import refusals
@@ -86,19 +87,52 @@ def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
         return False
     if trace.condition is None and not arms.keep_state and not guess.does_more(trace, tx, index):
         if (outcome := outcomes.decide(trace, truth)) is not None:
-            kept = tx.pop()
-            if outcome == ("TRUE" in jump.opname):
-                tx.stack += [kept] * jump.opname.endswith("OR_POP")
-                tx.jump(jump)
+            _follow(tx, jump, outcome)
             return True
+    trace.must_compile |= forbids_breaks(tx)
     if fork := trace.part(_Forks).get(tx):
         fork.split(jump, truth)
-    else:
+    elif not _runs_ahead(trace, tx, jump, truth):
         for fork in trace.part(_Forks).values():
             if fork.tx.f_code is tx.f_code:
                 fork.give_up("calls its own function again")
-        _Fork(trace, tx).run(jump, truth)
+        _Fork(trace, tx, truth.has_tensor).run(jump, truth)
     return True
+
+
+def _runs_ahead(trace: Trace, tx: Translator, jump: Instruction, truth: Step) -> bool:
+    """Skip the rare arm, if the branch should not be forked. Return False if it is to be forked."""
+    place, index = site_of(tx)[:1], tx.instruction_pointer - 1
+    why = trace.verdicts.get((Verdict.CANNOT_FORK, place))
+    if truth.has_tensor and guess.junctions_of(trace, tx).arms(index).raising is not None:
+        why = refusals.branch_does_more("raises an exception", tx.f_code.co_filename, line_of(tx))
+    may_fork = why is None and trace.must_compile
+    if (why := why or trace.verdicts.get((Verdict.COSTLY_FORK, place))) is None:
+        return False
+    if (outer := _innermost(trace)) is not None:
+        (outer.complain if may_fork else outer.give_up)("", why)
+        return False
+    is_forced = trace.must_compile and not may_fork
+    try:
+        _follow(tx, jump, run_ahead.take(trace, tx, jump, truth, is_forced))
+    except Refusal as second:
+        if not may_fork:
+            both = type(why)(f"{why.why}; {second.why}", second.advice) if second.why else why
+            trace.restart_with(Verdict.NATIVE_BRANCH, [place], both)
+        return False
+    return True
+
+
+def _follow(tx: Translator, jump: Instruction, outcome: bool) -> None:
+    """Carry a jump out as if its test had this outcome."""
+    kept = tx.pop()
+    if outcome == ("TRUE" in jump.opname):
+        tx.stack += [kept] * jump.opname.endswith("OR_POP")
+        tx.jump(jump)
+
+
+def _innermost(trace: Trace) -> _Fork | None:
+    return next(reversed(trace.part(_Forks).values()), None)
 
 
 def note_exception(trace: Trace, tx: Translator) -> None:
@@ -107,19 +141,19 @@ def note_exception(trace: Trace, tx: Translator) -> None:
         fork.give_up("raises an exception")
 
 
-def open_branch(trace: Trace) -> Site | None:
-    """Return the innermost branch whose arms are being traced, if there is one."""
-    forks = trace.part(_Forks) if trace.condition is not None else {}
-    return next((fork.place for fork in reversed(forks.values())), None)
+def costly_verdict(trace: Trace) -> tuple[Verdict, Site] | None:
+    """Return the verdict that the open branch, if any, gets should its arm leave a guard."""
+    fork = _innermost(trace) if trace.condition is not None else None
+    return None if fork is None else fork.costly_verdict
 
 
 def before_import(trace: Trace, tx: Translator, module: str) -> None:
-    """Leave a branch to PyTorch rather than load a module for an arm that may not be taken."""
-    if trace.condition is not None and not trace.must_compile:
+    """Stop tracing an arm that may not be taken, rather than load a module for it."""
+    if trace.condition is not None and (fork := _innermost(trace)):
         level, wanted = map(variables.real_value, tx.stack[-2:])
         loaded = getattr(sys.modules.get(module), "__dict__", {})
         if level or not loaded or any(name not in loaded for name in wanted or ()):
-            next(reversed(trace.part(_Forks).values())).give_up(f"imports {module}")
+            fork.complain(f"imports {module}")
 
 
 def choose(trace: Trace, tx: Translator, test: Node, *values: Variable | None) -> HostValue:
@@ -134,16 +168,21 @@ def choose(trace: Trace, tx: Translator, test: Node, *values: Variable | None) -
     return record(trace, tx, step)
 
 
-def objection(trace: Trace, what: str) -> tuple[Site, Refusal]:
+def objection(trace: Trace, what: str) -> Objection:
     """Return what to say of the innermost open branch, should the program use what it has set."""
     return next(reversed(trace.part(_Forks).values())).objection(what)
 
 
 class _Fork:
-    def __init__(self, trace: Trace, tx: Translator) -> None:
+    def __init__(self, trace: Trace, tx: Translator, is_on_data: bool) -> None:
         self.trace, self.tx = trace, tx
-        trace.must_compile |= forbids_breaks(tx)
-        self.place = site_of(tx)[:1]
+        # Dynamo can guard on any other test, so only one on data is worth running ahead of.
+        place, native = site_of(tx)[:1], Verdict.NATIVE_BRANCH
+        self.verdict = Verdict.CANNOT_FORK if is_on_data else native, place
+        self.costly_verdict = Verdict.COSTLY_FORK if is_on_data else native, place
+        self._may_cost = self.costly_verdict in trace.verdicts or (
+            trace.must_compile and not is_on_data
+        )
         self.line = line_of(tx)
         self.ways: dict[Rank, _Way] = {}
         self._junctions = guess.junctions_of(trace, tx)
@@ -157,8 +196,10 @@ class _Fork:
         """Trace both arms of a jump until they have met again."""
         trace, tx = self.trace, self.tx
         # No break can be made in here, so have Dynamo raise instead.
-        saved = tx.one_graph, tx.current_speculation
+        saved = tx.one_graph, tx.current_speculation, trace.objection
         tx.one_graph, tx.current_speculation = True, None
+        if self.verdict[0] is Verdict.CANNOT_FORK:
+            trace.objection = self.objection("uses a value that it reads from a tensor")
         trace.part(_Forks)[tx] = self
         try:
             with proving(trace, tx, is_conditional=True) as proof:
@@ -170,7 +211,7 @@ class _Fork:
             trace.spare_nodes += proof.nodes
         finally:
             del trace.part(_Forks)[tx]
-            tx.one_graph, tx.current_speculation = saved
+            tx.one_graph, tx.current_speculation, trace.objection = saved
             trace.condition = self._outer
 
     def split(self, jump: Instruction, truth: Step) -> None:
@@ -189,16 +230,21 @@ class _Fork:
             self._wait(_Way(rank, index, condition, stack, *copies))
         self._has_split = True
 
-    def objection(self, what: str, line: int | None = None) -> tuple[Site, Refusal]:
-        """Return the branch's site, and the refusal for an arm that does `what`."""
-        return self.place, refusals.branch_does_more(
-            what, self.tx.f_code.co_filename, line or self.line
-        )
+    def objection(self, what: str, line: int | None = None) -> Objection:
+        """Return the verdict and the refusal for an arm that does `what`."""
+        filename = self.tx.f_code.co_filename
+        return self.verdict, refusals.branch_does_more(what, filename, line or self.line)
 
     def give_up(self, what: str, refusal: Refusal | None = None) -> NoReturn:
-        """Trace again, and leave this branch to PyTorch."""
-        place, own = self.objection(what)
-        self.trace.restart_with(Verdict.NATIVE_BRANCH, [place], refusal or own)
+        """Trace again without forking this branch."""
+        (verdict, place), own = self.objection(what)
+        self.trace.restart_with(verdict, [place], refusal or own)
+
+    def complain(self, what: str, refusal: Refusal | None = None) -> None:
+        """Give up because the arm leaves something behind, unless nothing else would compile."""
+        if not self._may_cost:
+            verdict, place = self.costly_verdict
+            self.trace.restart_with(verdict, [place], refusal or self.objection(what)[1])
 
     def _advance(self, way: _Way, proof: Proof) -> None:
         """Trace one instruction."""
@@ -228,8 +274,8 @@ class _Fork:
             self.give_up("does something that Dynamo cannot trace", self.trace.refusal_behind_break)
         if obstacle := proof.obstacle():
             self.give_up(obstacle)
-        if count_size_constraints(tx.output) > constraints and not self.trace.must_compile:
-            self.give_up("puts a constraint on a size that may change")
+        if count_size_constraints(tx.output) > constraints:
+            self.complain("puts a constraint on a size that may change")
         if not self._has_split:
             index = tx.instruction_pointer
             rank = self._junctions.rank(index, way.index)

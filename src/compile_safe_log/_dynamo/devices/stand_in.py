@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from compile_safe_log._dynamo.devices import hardware, replay
+from compile_safe_log._dynamo.devices import hardware, replay, transfers
 
 _READS = frozenset(
     {"item", "tolist", "cpu", "numpy", "nonzero", "equal", "allclose", "__repr__", "__format__"}
@@ -49,15 +49,19 @@ def _flat(values: Sequence[Any]) -> Iterator[Any]:
 @contextlib.contextmanager
 def counting_reads(device: str) -> Iterator[list[int]]:
     """Yield the size of each read that plans make. Compile and run inside the block."""
-    counter, run = ReadCounter(), replay.run
+    counter = ReadCounter()
 
-    def counted(*arguments: Any) -> None:
-        with counter:
-            run(*arguments)
+    def counted(function: Callable[..., None]) -> Callable[..., None]:
+        def run(*arguments: Any) -> None:
+            with counter:
+                function(*arguments)
+
+        return run
 
     with (
         mock.patch.object(hardware, "is_gpu", lambda other: other.type == device),
-        mock.patch.object(replay, "run", counted),
+        mock.patch.object(replay, "run", counted(replay.run)),
+        mock.patch.object(transfers, "bring_numbers", counted(transfers.bring_numbers)),
     ):
         yield counter.sizes
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -41,6 +42,15 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for index, part in zip(indexes, parts, strict=True):
             copies[index] = part.view(tensors[index].shape)
     return copies
+
+
+def bring_numbers(values: list[Any], places: Sequence[int]) -> None:
+    """Bring those of the tensors at `places` that are one number to the host, all at once."""
+    small = [n for n in places if can_transfer(values[n]) and values[n].numel() == 1]
+    for device in {values[n].device for n in small}:
+        group = [n for n in small if values[n].device == device]
+        for place, copy in zip(group, to_host([values[n] for n in group]), strict=True):
+            values[place] = copy
 
 
 def print_limits() -> tuple[float, int]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compile_safe_log._dynamo.guessing.flow import (
@@ -30,6 +31,8 @@ class Arms:
     results: list[int]  # the instructions that give their value, or load later what they store
     leave: bool  # one raises, or they end the function in different ways
     keep_state: bool  # they set what the test reads, as `if not warned: warned = True` does
+    inside: set[int]  # their instructions
+    raising: bool | None  # if just one of them is sure to raise: whether it is the one jumped to
 
 
 class Junctions:
@@ -50,6 +53,24 @@ class Junctions:
         if jump not in self._arms:
             self._arms[jump] = self._find_arms(jump)
         return self._arms[jump]
+
+    def names_by_depth(self, jump: int, is_jumping: bool) -> Iterator[list[DottedName]]:
+        """Yield what one arm reads before any further test, then after one, and so on."""
+        unseen, starts = set(self.arms(jump).inside), [self._following(jump)[is_jumping]]
+        while starts:
+            found, queue, starts = [], starts, []
+            while queue:
+                if (index := queue.pop()) in unseen:
+                    unseen.remove(index)
+                    found.append(index)
+                    following = self._following(index)
+                    (starts if following[1:] else queue).extend(following)
+            yield dotted_names(self._code[index] for index in sorted(found))
+
+    def is_in_while(self, index: int) -> bool:
+        """Return whether an instruction is in a loop that no iterator ends."""
+        loops = (start for start, end in self._loop_ends.items() if start <= index <= end + 1)
+        return any(self._code[start].opname != "FOR_ITER" for start in loops)
 
     def _following(self, index: int) -> list[int]:
         item = self._code[index]
@@ -93,7 +114,19 @@ class Junctions:
         tested = {item.argval for item in test if isinstance(item.argval, str)}
         if filling:
             changed |= {name[-1] for name in names}
-        return Arms(names, results, leave, keep_state=bool(changed & tested))
+        raises = [self._must_raise(start) for start in self._following(jump)]
+        raising = raises[1] if raises[0] != raises[1] else None
+        return Arms(names, results, leave, bool(changed & tested), inside, raising)
+
+    def _must_raise(self, start: int) -> bool:
+        seen, queue = set(), [start]
+        while queue:
+            if (index := queue.pop()) not in seen:
+                if self._code[index].opname.startswith(("RETURN_", "YIELD_")):
+                    return False
+                seen.add(index)
+                queue += self._following(index)
+        return any(self._code[index].opname == "RAISE_VARARGS" for index in seen)
 
     @functools.cached_property
     def _loop_ends(self) -> dict[int, int]:

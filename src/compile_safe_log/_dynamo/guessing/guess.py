@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from compile_safe_log._dynamo.guessing.arms import Junctions
+from compile_safe_log._dynamo.guessing.arms import Arms, Junctions
 from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales, resolve
 from compile_safe_log._dynamo.guessing.flow import Flow, Uses
 from compile_safe_log._dynamo.internals import names, side_effects, variables
@@ -20,6 +21,9 @@ from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy import leaves
 from compile_safe_log._policy.bytecode import dotted_names_in
+from compile_safe_log._policy.families import LEVELS, SYNONYMS
+from compile_safe_log._policy.modes import choose
+from compile_safe_log._settings.mode_rules import CHECKS
 
 # Each wrong guess traces the frame again, so guess less as they add up. Dynamo gives up at 100.
 _RESTARTS_BEFORE_CAUTION = 8
@@ -106,7 +110,13 @@ def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
     if (Verdict.NATIVE_BRANCH, ((id(tx.f_code), jump + 1),)) in trace.verdicts:
         return Evidence.NONE
     arms = junctions_of(trace, tx).arms(jump)
-    evidence = trace.part(Scales).of_names(arms.names, functools.partial(_look_up, tx))
+    if _is_a_check(trace, arms):
+        return Evidence.CERTAIN
+    scales, look_up = trace.part(Scales), functools.partial(_look_up, tx)
+    if arms.raising is not None:  # what the other arm logs is just the rest of the function
+        levels = junctions_of(trace, tx).names_by_depth(jump, arms.raising)
+        return scales.of_names(itertools.chain(*levels), look_up)
+    evidence = scales.of_names(arms.names, look_up)
     uses = flow_of(trace, tx).uses(arms.results)
     if not uses.is_other:
         evidence = max(evidence, _weigh(trace, tx, uses))
@@ -115,6 +125,38 @@ def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
         elif uses.is_returned and (caller := parent_of(tx)) is not None:
             evidence = max(evidence, for_value(trace, caller))
     return evidence if evidence > Evidence.WEAK else Evidence.NONE
+
+
+def rare_arm(trace: Trace, tx: Translator, jump: int) -> bool | None:
+    """Return whether the arm that seems to be rare is the one jumped to. None if neither logs.
+
+    That is the one which raises, or else the one which logs sooner or at a higher level.
+    """
+    junctions, look_up = junctions_of(trace, tx), functools.partial(_look_up, tx)
+    if _is_a_check(trace, arms := junctions.arms(jump)):
+        return arms.raising
+    least = Evidence.LIKELY if trace.has_logged else Evidence.CERTAIN
+    calls = [
+        (depth, -LEVELS.get(SYNONYMS.get(name[-1], name[-1]), LEVELS["info"]), is_jumping)
+        for is_jumping in ((False, True) if arms.raising is None else (arms.raising,))
+        for depth, read in enumerate(junctions.names_by_depth(jump, is_jumping))
+        for name in read
+        if trace.part(Scales).of_names([name], look_up) >= least
+        if not _is_native(trace, *resolve(name, look_up), name[-1])
+    ]
+    return min(calls)[2] if calls else None
+
+
+def _is_a_check(trace: Trace, arms: Arms) -> bool:
+    return arms.raising is not None and trace.rules.by_name.get(CHECKS) == "defer"
+
+
+def _is_native(trace: Trace, receiver: object, function: object, name: str) -> bool:
+    """Return whether this is a leaf that the rules leave to PyTorch, with the branch around it."""
+    if (leaf := leaves.method_leaf(receiver, name) or leaves.function_leaf(function)) is None:
+        return False
+    subject = leaf.family, leaf.rule_names, getattr(leaf.logger, "name", None)
+    return choose(trace.rules, *subject, must_compile=trace.must_compile).mode == "native"
 
 
 def does_more(trace: Trace, tx: Translator, jump: int) -> bool:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from compile_safe_log._dynamo.internals import names
-from compile_safe_log._dynamo.internals.lookup import Absent
+from compile_safe_log._dynamo.internals.lookup import Absent, missing
 
 # Older releases run a generator to its end as soon as it is made.
 HAS_LAZY_GENERATORS = names.LocalGeneratorObjectVariable is not Absent
@@ -13,6 +16,7 @@ HAS_LAZY_GENERATORS = names.LocalGeneratorObjectVariable is not Absent
 HAS_EXCEPTION_STACK = names.ExceptionStack is not Absent
 # Older releases lose `self` when they call a method that is under `lru_cache`.
 BINDS_CACHED_METHODS = names.WrapperUserMethodVariable is not Absent
+SHOWS_SAVED_TENSOR_HOOKS = names.saved_tensor_hooks is not Absent
 HAS_UNPACK_ITERABLE = names.unpack_iterable is not Absent
 HAS_FRAME_STRATEGIES = names.ConvertFrameReturn is not Absent
 # Older releases trace every use of a `nested_compile_region`.
@@ -33,3 +37,12 @@ GUARDS_ANY_INSTANCE_DICT = "Module" not in getattr(
     "co_names",
     (),
 )
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that Dynamo leaves alone, with its callees, more cheaply than `disable`."""
+    if names.set_code_strategy is Absent or missing.get("own_frames"):
+        return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+    strategy = names.FrameExecStrategy(names.FrameAction.SKIP, names.FrameAction.SKIP)
+    names.set_code_strategy(function.__code__, strategy)
+    return function

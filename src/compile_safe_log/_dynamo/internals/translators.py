@@ -45,6 +45,11 @@ def is_star_argument(variable: Variable) -> bool:
     return root is not None and name in inspect.getargs(root.f_code)[1:]
 
 
+def gives_up_arguments(root: Translator) -> bool:
+    """Return whether the graph empties a list that it is given, as compiled autograd's does."""
+    return bool(names.locals_to_steal(root.f_locals.get("self")))
+
+
 def is_exporting(tx: Translator) -> bool:
     """Return whether the frame is traced for `torch.export`."""
     return tx.export or (releases.HAS_IS_EXPORTING and torch.compiler.is_exporting())

@@ -19,10 +19,10 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a, source_name
 from compile_safe_log._dynamo.tracing.outside import is_dynamos_own
-from compile_safe_log._dynamo.tracing.steps import Site, Step, ingredients, inputs_of
+from compile_safe_log._dynamo.tracing.steps import Step, ingredients, inputs_of
 from compile_safe_log._dynamo.tracing.tensor_copies import nodes_for_logging
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
-from compile_safe_log._dynamo.tracing.verdicts import History, Verdict
+from compile_safe_log._dynamo.tracing.verdicts import History, Site, Verdict
 from compile_safe_log._policy import refusals
 
 _SUBJECT = re.compile(r"\b[LG]\['[^']*'\](?:\.\w+\b(?!\()|\[[^\]]*\])*")
@@ -35,7 +35,7 @@ class _Read(NamedTuple):
 
     subject: str
     variable: Variable | None
-    branch: Site | None  # if it was in an arm
+    branch: tuple[Verdict, Site] | None  # if it was in an arm: the verdict to give its branch
     call: int  # else the index of the next log call
     is_changing: bool  # whether such values are expected to change from step to step
 
@@ -64,7 +64,7 @@ def at_limit(history: History) -> None:
 
 def note_read(trace: Trace, source: Source, value: object, variable: Variable) -> None:
     """Note that Dynamo has made a variable, and with it guards, for a value from outside."""
-    reads, branch = trace.part(_Reads), branches.open_branch(trace)
+    reads, branch = trace.part(_Reads), branches.costly_verdict(trace)
     if not (branch or reads or trace.history.failures):
         return
     tx, subject = trace.output.current_tx, _subject(source_name(source))
@@ -90,7 +90,7 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
     """Trace a finished graph again, without the sites whose guards fail or are expected to."""
     history, reads = trace.history, trace.part(_Reads)
     history.may_back_off |= bool(trace.call_sites) and not trace.must_compile
-    if trace.must_compile or not trace.call_sites:
+    if not trace.call_sites:
         return
     for step in (step for step in steps if step.is_call and history.failures):
         origins = filter(None, (item.origin for item in inputs_of(ingredients(step))))
@@ -104,11 +104,13 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
             continue
         ways = set(history.failures.get(subject.strip(), ()))
         if branch and (ways or is_changing):
-            verdicts[Verdict.NATIVE_BRANCH, branch] = refusals.arm_reads(_spoken(subject))
+            verdicts[branch] = refusals.arm_reads(_spoken(subject))
         elif len(ways) > 1 and 0 <= call < len(trace.call_sites):
             verdicts[Verdict.NATIVE, trace.call_sites[call]] = refusals.keeps_failing(
                 _spoken(subject)
             )
+    if trace.must_compile:  # running ahead is the one way back that needs no break
+        verdicts = {key: why for key, why in verdicts.items() if key[0] is Verdict.COSTLY_FORK}
     if verdicts.keys() - trace.verdicts.keys():
         history.verdicts |= verdicts
         trace.restart()

@@ -12,12 +12,11 @@ from compile_safe_log._dynamo.internals.translators import forbids_breaks, frame
 from compile_safe_log._dynamo.internals.variables import unwrap
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
-from compile_safe_log._dynamo.tracing.call_stack import line_of
+from compile_safe_log._dynamo.tracing.call_stack import line_of, may_catch_op_error
 from compile_safe_log._dynamo.tracing.guards import guard, guard_that
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
 from compile_safe_log._dynamo.tracing.speculative import is_method, receiver_value
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
-from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy.families import SYNONYMS
@@ -59,10 +58,10 @@ def mode_of(trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str
         _decisions.publish(decision_at(tx, leaf.label, choice))
         raise Refusal(choice.why, choice.advice)
     site = site_of(tx)
-    for start in range(len(site) + 1) if trace.verdicts else ():
-        if refusal := trace.verdicts.get((Verdict.NATIVE, site[start:])):
-            raise publish_refusal(tx, leaf.label, refusal)
+    if refusal := trace.why_native(site):
+        raise publish_refusal(tx, leaf.label, refusal)
     trace.call_sites.append(site)
+    trace.sites_in_try += [site] * may_catch_op_error(tx)
     return choice
 
 

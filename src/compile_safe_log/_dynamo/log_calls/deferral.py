@@ -17,7 +17,7 @@ from compile_safe_log._dynamo.log_calls import hazards, questions, writers
 from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import backward, regions
-from compile_safe_log._dynamo.tracing import call_stack, previews
+from compile_safe_log._dynamo.tracing import call_stack
 from compile_safe_log._dynamo.tracing.guards import guard, guard_not_shadowed
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
 from compile_safe_log._dynamo.tracing.speculative import HostValue, constant_value, is_host, record
@@ -175,7 +175,7 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     capture = Capture(trace, tx, Purpose.CALL)
     args = [*map(capture, target.args)]
     kwargs = {name: capture(item) for name, item in target.kwargs.items()}
-    preview = previews.message([*args, *(kwargs[n] for n in ("msg", "message") if n in kwargs)])
+    message = [*args, *(kwargs[n] for n in ("msg", "message") if n in kwargs)]
     handling = _handling(capture, leaf, kwargs)
     receiver = None if target.receiver is None else _receiver(capture, target.receiver, leaf)
     if target.method_name and receiver is not None:
@@ -186,7 +186,7 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
         function = reference(trace, leaf.function, source, is_live=is_users)
         args = args if receiver is None else [receiver, *args]
     step = Step(Call(function, args, kwargs), handling=handling, is_in_try=is_in_try)
-    step.preview, step.fields = f"{leaf.label}: {preview}", leaf.family.result_fields
+    step.callee, step.message, step.fields = leaf.label, message, leaf.family.result_fields
     step.may_get_copies = leaf.family is not DEFERRED
     if "stack_info" in kwargs and leaf.logger is not None:
         step.context = runtime_call("eager_stack", receiver or Input(real=leaf.logger))

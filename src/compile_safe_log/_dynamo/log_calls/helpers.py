@@ -15,7 +15,6 @@ from compile_safe_log._dynamo.internals.protocols import Source, Translator, Var
 from compile_safe_log._dynamo.log_calls import deferral, hazards
 from compile_safe_log._dynamo.log_calls.choices import decision_at, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
-from compile_safe_log._dynamo.tracing import previews
 from compile_safe_log._dynamo.tracing.call_stack import may_catch, path_of
 from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.speculative import is_host, receiver_value
@@ -91,7 +90,7 @@ def _defer_whole(
     function = reference(trace, target.function, target.source, is_live=False)
     call = capture.call(function, target.all_args, target.kwargs)
     step = Step(call, handling=deferral.exception_in_hand(capture), is_in_try=may_catch(tx))
-    step.preview = f"{label}: {previews.message(call.args[target.receiver is not None :])}"
+    step.callee, step.message = label, call.args[target.receiver is not None :]
     # Its trace has shown all that it reads.
     step.live_inputs = [item for inner in inside for item in inner.live_inputs]
     step.may_get_copies = False

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compile_safe_log import _state
 from compile_safe_log._dynamo.capture import held_tensors, safe_writes
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.conditions import containers, outcomes, state
+from compile_safe_log._dynamo.failures import recovery, run_ahead
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.log_calls import back_off, writers
 from compile_safe_log._dynamo.messages import late_text
@@ -33,6 +35,7 @@ def finish(trace: Trace, tx: Translator) -> tuple[list[Step], Step | None]:
         safe_writes.check(trace)
     if trace.memory.stage is not Stage.WHOLE:
         return [], None
+    can_run_again = "graph_errors" in _state.seams and recovery.check(trace)
     steps, rewind = trace.part(Writes).weave(trace, tx)
     back_off.check(trace, tx, steps)
     if steps:
@@ -44,14 +47,15 @@ def finish(trace: Trace, tx: Translator) -> tuple[list[Step], Step | None]:
         tensor_copies.borrow_host_inputs(trace)
         held_tensors.check(trace, steps)
     if trace.decisions:
-        steps += random_draws.keep(trace, tx, inputs_of(steps))
+        steps += random_draws.keep(trace, tx, inputs_of([*steps, *run_ahead.steps_of(trace)]))
     if trace.is_saved and trace.has_logged:
         check = runtime_call("check_rules", Literal(str(trace.rules)))
         steps.insert(rewind is not None, Step(check, place_of(tx)))
     for item in inputs_of(steps):
         guard(trace, item.origin, "TYPE_MATCH")
         trace.has_own_nodes |= item.has_tensor
-    trace.pending_calls = [step.label for step in steps if step.is_call]
+    if "graph_errors" in _state.seams:
+        recovery.prepare(trace, steps, can_run_again)
     return steps, rewind
 
 

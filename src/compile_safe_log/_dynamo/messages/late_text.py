@@ -10,9 +10,9 @@ from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a
 from compile_safe_log._dynamo.tracing.purity import has_changed
-from compile_safe_log._dynamo.tracing.steps import Moment, Site
+from compile_safe_log._dynamo.tracing.steps import Moment
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
-from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._dynamo.tracing.verdicts import Site, Verdict
 
 _FIXED = (
     *(names.StringFormatVariable, names.ConstantVariable, names.SymNodeVariable),

@@ -39,7 +39,7 @@ _SEAMS = {
     "exceptions": _Seam("logging an exception that is being handled"),
     "dead_code": _Seam("removing tensor work that only dropped calls need"),
     "branches": _Seam("branches and flags that exist for logging", ("opcodes", "exceptions")),
-    "graph_errors": _Seam("naming the pending calls when a graph raises"),
+    "graph_errors": _Seam("doing a step again in eager code when it fails"),
     "own_frames": _Seam("keeping the package's handlers from being compiled"),
     "region_reuse": _Seam("calls under nested_compile_region"),
     "backward": _Seam("calls in a backward pass"),

@@ -1,59 +1,61 @@
-"""Seam: the compiled graph. If it raises, the user is told which calls it still owed."""
+"""Seam: the compiled graph and the bytecode that calls it, for the step on which it raises."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-from compile_safe_log import _state
+from compile_safe_log._dynamo.failures import recovery
+from compile_safe_log._dynamo.failures.recovery import Recovery
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Output
+from compile_safe_log._dynamo.second_run import failure_of
 from compile_safe_log._dynamo.tracing.trace import trace_of
-
-_MOST_LINES = 100
 
 
 def patch(patches: Patches) -> None:
     patches.wrap(names.CALL_BACKEND, _call_backend)
+    patches.wrap(names.CALL_GRAPH, _call_graph)
 
 
-def _call_backend(original: Original, output: Output, _: object) -> Any:
+def _call_backend(original: Original, output: Output, graph: Any) -> Any:
     compiled = original()
-    trace = trace_of(output)
-    if trace is None or not trace.pending_calls or trace.is_saved:  # only the original can be saved
+    if (trace := trace_of(output)) is None or trace.part(Recovery).owed is None:
         return compiled
-    notice = _notice(trace.pending_calls)
+    can_run_again = trace.part(Recovery).second_run is not None
+    # Where eager code may succeed for reasons of its own, the graph's ops tell whose fault it is.
+    uncompiled = graph if trace.part(Recovery).may_recover else None
     # Dynamo takes the backend's `disable` off before it puts on its own, but cannot see past ours.
-    compiled = names.innermost_fn(compiled)
+    return _watched(names.innermost_fn(compiled), can_run_again, uncompiled)
 
+
+def _watched(compiled: Any, can_run_again: bool, uncompiled: Any) -> Callable[..., Any]:
     @functools.wraps(compiled, updated=())
     def run(*inputs: Any) -> Any:
         try:
             return compiled(*inputs)
         except BaseException as error:
-            # The record reaches log files, and is seen even if the program catches the error.
-            _state.log.error("%s", notice)
-            if hasattr(error, "add_note"):
-                error.add_note(notice)
-            raise
+            if (failure := failure_of(error, can_run_again)) is None:
+                raise
+        if failure.errors or uncompiled is None:
+            return failure
+        try:
+            uncompiled.forward(*inputs)
+        except Exception as error:
+            if failure_of(error, can_run_again=False) is None:
+                raise
+            return failure._replace(is_the_programs=True)
+        return failure._replace(is_the_programs=False)
 
     return run
 
 
-def _notice(calls: Sequence[str]) -> str:
-    lines = []
-    for call, repeats in itertools.groupby(calls):
-        count = len(list(repeats))
-        lines.append(f"  {call}" + (f" ({count} times)" if count > 1 else ""))
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
-    return "\n".join(
-        [
-            "The compiled graph raised, so these deferred log calls were not made:",
-            *lines,
-            "Run with COMPILE_SAFE_LOG_MODE=native to have each one made in its place.",
-        ]
-    )
+def _call_graph(original: Original, output: Output) -> Any:
+    result = original()
+    instructions = result[0] if isinstance(result, tuple) else result  # newer releases add source
+    trace = trace_of(output)
+    if instructions and trace is not None and trace.part(Recovery).owed is not None:
+        instructions += recovery.after_graph(trace)
+    return result

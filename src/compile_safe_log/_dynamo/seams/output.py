@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from compile_safe_log import _decisions
+from compile_safe_log._dynamo.failures import recovery
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Codegen, Output, Translator
@@ -14,12 +15,13 @@ from compile_safe_log._dynamo.subgraphs import backward
 from compile_safe_log._dynamo.tracing import placement
 from compile_safe_log._dynamo.tracing.codegen import call_entry, load_list
 from compile_safe_log._dynamo.tracing.steps import Input, inputs_of
-from compile_safe_log._dynamo.tracing.trace import trace_of
+from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
 from compile_safe_log._dynamo.tracing.verdicts import Stage
 from compile_safe_log._plan.text import write_plan
 
 
 class _Plan(NamedTuple):
+    trace: Trace
     text: str
     inputs: Sequence[Input]
     rewinds: bool
@@ -38,10 +40,11 @@ def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
     reordered = tx.debug_locals
     steps, rewind = plans.finish(trace, tx)
     backward.make_token(trace)
-    if steps:
+    if steps or trace.part(recovery.Recovery).test_inputs:
         inputs = inputs_of(steps)
         notes = placement.write_notes(trace, steps, inputs)
-        plan = _Plan(write_plan(steps, inputs, rewind), inputs, rewind is not None, notes)
+        text = write_plan(steps, inputs, rewind) if steps else ""
+        plan = _Plan(trace, text, inputs, rewind is not None, notes)
         # An entry in this list keeps Dynamo from a short cut that has no `codegen_suffix`.
         tx.debug_locals = [*reordered, (plan, [])]
     try:
@@ -63,9 +66,11 @@ def _around_writes(
     if not reordered or type(plan := reordered[-1][0]) is not _Plan:
         original()
         return
+    recovery.before_writes(plan.trace, codegen)
     text, values = Input(real=plan.text), output.new_var("log_values")
-    load_list(codegen, plan.inputs)
-    codegen.append_output(codegen.create_store(values))
+    if plan.text:
+        load_list(codegen, plan.inputs)
+        codegen.append_output(codegen.create_store(values))
     if plan.rewinds:
         call_entry(codegen, "prepare", text, values)
         codegen.append_output(names.create_instruction("POP_TOP"))
@@ -74,6 +79,8 @@ def _around_writes(
         original()
     finally:
         tx.debug_locals = reordered
+    if not plan.text:
+        return
     if plan.device_notes:
         notes = Input(real=plan.device_notes)
         call_entry(codegen, "replay_on_device", text, values, Input(real=None), notes)

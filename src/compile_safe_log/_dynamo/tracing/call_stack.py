@@ -21,6 +21,10 @@ JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INT
 EXITS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
+_IN_A_CLAUSE = "PUSH_EXC_INFO", "DUP_TOP", "LOAD_GLOBAL", "BUILD_TUPLE", "CHECK_EXC_MATCH"
+_OP_ERRORS = IndexError, NotImplementedError, ValueError, ZeroDivisionError, AssertionError
+
+
 def line_of(tx: Translator) -> int:
     """Return the line of the instruction that is being traced."""
     return int(getattr(tx.current_instruction.positions, "lineno", None) or tx.lineno)
@@ -73,6 +77,35 @@ def may_catch(tx: Translator) -> bool:
     return any(_is_except_block(frame, start) for frame, start in handlers) or any(
         _may_suppress(tx, context) for context in contexts_of(tx)
     )
+
+
+def may_catch_op_error(tx: Translator) -> bool:
+    """Return whether the compiled code could stop an exception that a tensor op raised here."""
+    handlers = ((frame, start) for frame in frames_of(tx) for start in _handlers(frame))
+    blocks = (handler for handler in handlers if _is_except_block(*handler))
+    return not all(_catches_only_others(*block) for block in blocks) or any(
+        _may_suppress(tx, context) for context in contexts_of(tx)
+    )
+
+
+def _catches_only_others(tx: Translator, start: Instruction) -> bool:
+    """Return whether each clause of an `except` names only global classes that no op raises."""
+    while start.opname != "RERAISE":
+        rest = tx.instructions[tx.indexof[start] :]
+        *clause, jump = rest[: next((n + 1 for n, i in enumerate(rest) if i.target), 1)]
+        loaded = [item.argval for item in clause if item.opname == "LOAD_GLOBAL"]
+        kinds = [tx.f_globals.get(name, tx.f_builtins.get(name)) for name in loaded]
+        if not kinds or any(item.opname not in _IN_A_CLAUSE for item in clause):
+            return False
+        if not all(isinstance(kind, type) and _is_no_ops(kind) for kind in kinds):
+            return False
+        start = jump.target
+    return True
+
+
+def _is_no_ops(kind: type) -> bool:
+    is_torchs = kind.__module__.partition(".")[0] == "torch"
+    return not is_torchs and not any(issubclass(error, kind) for error in _OP_ERRORS)
 
 
 def _handlers(tx: Translator) -> Iterator[Instruction]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,9 +36,18 @@ def is_on_gpu(fake: Any) -> bool:
 
 def gpu_of(trace: Trace) -> torch.device | None:
     """Return the first GPU that the graph so far uses."""
+    return next(_gpus(trace), None)
+
+
+def gpus_of(trace: Trace) -> list[torch.device]:
+    """Return each GPU that the graph uses."""
+    return list(set(_gpus(trace)))
+
+
+def _gpus(trace: Trace) -> Iterator[torch.device]:
     nodes = (node for tracer in trace.output.tracers for node in tracer.graph.nodes)
-    fakes = (node.meta.get("example_value") for node in nodes)
-    return next((fake.device for fake in fakes if fake is not None and is_on_gpu(fake)), None)
+    fakes: Iterator[Any] = (node.meta.get("example_value") for node in nodes)
+    return (fake.device for fake in fakes if is_on_gpu(fake))
 
 
 def may_be_on_side_stream(trace: Trace) -> bool:

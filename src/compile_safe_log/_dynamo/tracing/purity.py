@@ -9,7 +9,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ _HARMLESS_OPERATORS = _members(
 _PURE_OPERATORS = _members(operator, "floordiv mod pow matmul lshift rshift")
 _MAY_FAIL_ON_NUMBERS = _PURE_OPERATORS | {operator.truediv}
 _UPDATES = _members(operator, "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
-# Functions written in Python have no schema. They are pure unless an option says otherwise.
+# Functions written in Python have no schema. These draw no random numbers.
 _PURE_IN_PYTHON = _members(
     torch, "norm einsum split unique unique_consecutive cdist tensordot broadcast_tensors"
 ) | (
@@ -54,7 +54,6 @@ _PURE_IN_PYTHON = _members(
     | _members(_F, "mse_loss l1_loss smooth_l1_loss cross_entropy nll_loss kl_div")
     | _members(_F, "binary_cross_entropy binary_cross_entropy_with_logits")
 )
-_RANDOM_IN_PYTHON = _members(_F, "dropout dropout1d dropout2d dropout3d gumbel_softmax")
 _CONVERSIONS = "float double half bfloat16 int long bool"
 _PURE_METHODS = _words(_CONVERSIONS, "cpu to_local tolist numpy unique unique_consecutive type")
 _HARMLESS = _words(
@@ -95,16 +94,25 @@ def effect_of(target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] =
             return Effect.WRITES_FIRST if target in _UPDATES else Effect.READS
         is_torchs = str(target.__module__).partition(".")[0] == "torch"
         return _by_name(target.__name__) if is_torchs else Effect.UNKNOWN
-    if type(target) is not type(effect_of) or not (
-        target in _PURE_IN_PYTHON or target in _RANDOM_IN_PYTHON
-    ):
+    if not is_functional(target):
         return Effect.UNKNOWN
     options = dict(zip(target.__code__.co_varnames, args, strict=False)) | dict(kwargs)
     if options.get("inplace", False) is not False or options.get("max_norm") is not None:
         return Effect.UNKNOWN
+    is_frozen = target is _F.batch_norm and options.get("training", False) is False
+    if options.get("running_mean") is not None and not is_frozen:
+        return Effect.UNKNOWN
     if target is torch.norm:
         return Effect.HARMLESS
     return Effect.PURE if target in _PURE_IN_PYTHON else Effect.READS
+
+
+def is_functional(target: object) -> bool:
+    """Return whether this is one of PyTorch's ops in Python, which write only if an option says."""
+    module = getattr(target, "__module__", "") if type(target) is FunctionType else ""
+    return module in ("torch.functional", "torch.nn.functional") or (
+        bool(module) and target in _PURE_IN_PYTHON
+    )
 
 
 def effect_of_node(node: Node) -> Effect:

@@ -12,11 +12,10 @@ from typing import Any, NoReturn, TypeGuard
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a, real_value, unwrap
-from compile_safe_log._dynamo.tracing import previews
 from compile_safe_log._dynamo.tracing.call_stack import place_of
-from compile_safe_log._dynamo.tracing.steps import Site, Step, ingredients
+from compile_safe_log._dynamo.tracing.steps import Step, ingredients
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
-from compile_safe_log._dynamo.tracing.verdicts import Verdict
+from compile_safe_log._dynamo.tracing.verdicts import Site, Verdict
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy.leaves import family_of
 
@@ -134,8 +133,6 @@ def record(trace: Trace, tx: Translator, step: Step) -> HostValue:
     """Add a step to the plan, at the place that is being traced."""
     step.site, step.region, step.position = site_of(tx), trace.region, trace.position
     step.path = step.path or place_of(tx)
-    if not step.is_call:
-        step.preview = previews.preview(step.value)
     if trace.condition is not None:
         step.conditions.append(trace.condition)
     trace.steps.append(step)

@@ -6,12 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from compile_safe_log._dynamo.tracing.verdicts import Objection, Site
 from compile_safe_log._plan import text
 from compile_safe_log._plan.nodes import UNKNOWN, Node, Slot, Statement, slots_in, walk
 from compile_safe_log._policy.refusals import Refusal
-
-# Where an instruction is: the id of its code and its index, then the same for each inlining frame.
-Site = tuple[tuple[int, int], ...]
 
 
 class Moment(NamedTuple):
@@ -33,7 +31,6 @@ class Notes(Slot):
     """A slot, with what is known of its value while tracing."""
 
     example: Any = UNKNOWN  # a value of the same type and shape, to try operations on
-    preview: str = "<?>"  # what is known of its text without running the graph
     region: Any = None  # the tracer of the subgraph that it belongs to, if any
     has_tensor: bool = False
     is_inert: bool = True  # it holds no object whose methods are the user's
@@ -58,6 +55,8 @@ class Step(Statement, Notes):
     site: Site = ()
     position: Any = None  # the last node of the graph when it was recorded
     is_call: bool = False
+    callee: str = ""  # what reports call it
+    message: Sequence[Node] = ()  # the arguments of a call that make its text
     must_run: bool = False
     sees_state: bool = False  # it may look at the program's objects
     follows: Step | None = None  # the last change to those that it must see
@@ -68,8 +67,7 @@ class Step(Statement, Notes):
     fields: Sequence[str] = ()  # the attributes that its result is known to have
     # The variables of which its value holds a copy where eager code would hold the thing itself.
     holds: Sequence[tuple[Any, Moment]] = ()
-    # For a value that depends on a branch: that branch, and what to say if the program uses it.
-    objection: tuple[Site, Refusal] | None = None
+    objection: Objection | None = None  # to a branch that it depends on, if the program uses it
     live_inputs: Sequence[Input] = field(init=False)
     refusal: Refusal | None = field(init=False)
 
@@ -82,9 +80,13 @@ class Step(Statement, Notes):
 
     @property
     def label(self) -> str:
-        """Return its place and what is known of its text, for a notice."""
+        """Return a call's place and name, for a notice."""
         scope, line = self.path[-1]
-        return f"{scope.filename}:{line}: {self.preview}"
+        return f"{scope.filename}:{line}: {self.callee}"
+
+    def tests(self, *conditions: Node) -> list[Slot]:
+        """Return the slots in some of its conditions, or in all of them."""
+        return list(slots_in(*conditions or self.conditions))
 
     def operands(self) -> list[Notes]:
         """Return the slots in its value."""

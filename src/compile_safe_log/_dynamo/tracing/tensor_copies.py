@@ -18,6 +18,7 @@ from compile_safe_log._dynamo.internals.variables import (
     fake_of,
     field,
     is_a,
+    is_tensor,
     variables_in,
 )
 from compile_safe_log._dynamo.tracing import placement, purity
@@ -78,14 +79,40 @@ def on_side_streams(trace: Trace) -> set[Slot]:
 def borrow_host_inputs(trace: Trace) -> None:
     """Have the plan copy the CPU inputs, since one CPU node would cost the CUDA graph."""
     for copy, original in trace.part(_Copies).originals.items() if placement.gpu_of(trace) else ():
-        is_input = original.as_proxy().node.op == "placeholder" and original.source is not None
-        if (
-            is_input
-            and not copy.is_on_device
-            and not is_a(original, names.UnspecializedPythonVariable)
-        ):
-            if not purity.has_changed(trace, [original], Moment(None, 0)):
-                copy.variable, copy.is_borrowed = original, True
+        if not copy.is_on_device and _is_unchanged_input(trace, original):
+            copy.variable, copy.is_borrowed = original, True
+
+
+def without_graph(trace: Trace, item: Input) -> Input | None:
+    """Return an input that has the same value although the graph has failed, if there is one."""
+    if item.variable is None:
+        return item
+    if is_a(item.variable, names.SymNodeVariable):
+        symbol = str(field(item.variable, "sym_num"))
+        inputs = (node.meta for node in trace.output.graph.find_nodes(op="placeholder"))
+        sources = (it["grapharg"].source for it in inputs if str(it["example_value"]) == symbol)
+        return next((Input(origin=source) for source in sources), None)
+    original = trace.part(_Copies).originals.get(item)
+    is_known = original is not None and _is_unchanged_input(trace, original)
+    return Input(origin=original.source) if original and is_known and is_tensor(original) else None
+
+
+def positions_before_first_op(trace: Trace) -> set[GraphNode | None]:
+    """Return the points in the graph up to which it has only copied tensors and asked for sizes."""
+    found: set[GraphNode | None] = {None}
+    for node in trace.output.graph.nodes:
+        is_copy = node.op == "call_method" and node.target in ("clone", "detach", "size")
+        has_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
+        if node.op.startswith("call_") and not is_copy and (has_tensor or not purity.is_pure(node)):
+            break
+        found.add(node)
+    return found
+
+
+def _is_unchanged_input(trace: Trace, original: Variable) -> bool:
+    is_input = original.as_proxy().node.op == "placeholder" and original.source is not None
+    is_number = is_a(original, names.UnspecializedPythonVariable)
+    return is_input and not is_number and not purity.has_changed(trace, [original], Moment(None, 0))
 
 
 def nodes_for_logging(trace: Trace, tx: Translator, kept: Iterable[Input] = ()) -> list[GraphNode]:
@@ -151,7 +178,7 @@ def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
     hint = getattr(getattr(field(variable, "sym_num"), "node", None), "hint", None)
     example = kind(1 if hint is None else hint)
     if trace.region is None:
-        return Input(preview=f"<{kind.__name__}>", example=example, variable=variable)
+        return Input(example=example, variable=variable)
     tensor = number_as_tensor(trace, tx, variable.as_proxy(), DTYPES[kind])
     tensor.example = torch.tensor(example, dtype=DTYPES[kind], device="cpu")
     return method_call(tensor, "item")
@@ -176,9 +203,7 @@ def element_of(tx: Translator, outputs: GraphNode, index: int, example: Fake) ->
 def as_output(trace: Trace, variable: Variable, example: Any = UNKNOWN) -> Input:
     """Return the plan's input for a tensor that the graph is to give out."""
     trace.spare_nodes.append(variable.as_proxy().node)
-    copy = Input(
-        preview="<tensor>", example=example, region=trace.region, has_tensor=True, variable=variable
-    )
+    copy = Input(example=example, region=trace.region, has_tensor=True, variable=variable)
     copy.is_on_device = placement.is_on_gpu(fake_of(variable))
     if copy.is_on_device and placement.may_be_on_side_stream(trace):
         trace.part(_Copies).on_side_streams.add(copy)

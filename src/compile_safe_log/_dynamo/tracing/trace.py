@@ -13,8 +13,15 @@ from compile_safe_log._decisions import Decision
 from compile_safe_log._dynamo.internals import names, translators
 from compile_safe_log._dynamo.internals.protocols import Output, Tracer, Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of
-from compile_safe_log._dynamo.tracing.steps import Moment, Site, Step
-from compile_safe_log._dynamo.tracing.verdicts import History, Memory, Stage, Verdict
+from compile_safe_log._dynamo.tracing.steps import Moment, Step
+from compile_safe_log._dynamo.tracing.verdicts import (
+    History,
+    Memory,
+    Objection,
+    Site,
+    Stage,
+    Verdict,
+)
 from compile_safe_log._plan.nodes import Node
 from compile_safe_log._policy.leaves import is_logging_module
 from compile_safe_log._policy.modes import Rules, leaves_all_native
@@ -42,8 +49,10 @@ class Trace:
         self.steps: list[Step] = []
         self.changes: list[Variable] = []  # the owner of each write to a Python object, in order
         self.condition: Node | None = None  # under which the code that is being traced runs
+        self.objection: Objection | None = None  # to the open branch, if its arm reads a tensor
         self.decisions: list[Decision] = []
         self.call_sites: list[Site] = []  # of the calls that have not been left to PyTorch
+        self.sites_in_try: list[Site] = []  # those where the program could catch an op's error
         self.has_logged = False  # whether a log call has been met, or a logger asked or entered
         self.has_doubt = False  # whether a value was put off on a guess that rests on no leaf
         self.autocast = autocast_state()
@@ -52,7 +61,6 @@ class Trace:
         self.is_restarting = False
         self.spare_nodes: list[GraphNode] = []  # to be removed from the graph if nothing uses them
         self.calling: dict[Translator, Variable] = {}  # what each frame is calling now
-        self.pending_calls: list[str] = []
         self._parts: dict[object, Any] = {}
 
     def part(self, kind: Callable[[], _Part]) -> _Part:
@@ -81,6 +89,11 @@ class Trace:
         """Return whether an earlier attempt reached a verdict on the current instruction."""
         return bool(self.verdicts) and (verdict, site_of(tx)) in self.verdicts
 
+    def why_native(self, site: Site) -> Refusal | None:
+        """Return why all at a site is left to PyTorch, if it or a caller has that verdict."""
+        callers = (site[start:] for start in range(len(site) + 1) if self.verdicts)
+        return next(filter(None, (self.verdicts.get((Verdict.NATIVE, s)) for s in callers)), None)
+
     def restart_with(
         self, verdict: Verdict, sites: Iterable[Site], why: Refusal | None = None
     ) -> NoReturn:
@@ -89,12 +102,18 @@ class Trace:
         self.restart()
 
     def deny(self, steps: Iterable[Step]) -> NoReturn:
-        """Trace again, and leave the instructions that made these values to Dynamo."""
-        for step in steps:
-            self.verdicts[Verdict.USED, step.site] = None
-            if step.objection is not None:
-                branch, why = step.objection
-                self.verdicts.setdefault((Verdict.NATIVE_BRANCH, branch), why)
+        """Trace again, and leave the instructions that made these values to Dynamo.
+
+        If a branch on data is to blame, running ahead of it may do away with the use instead.
+        """
+        steps = list(steps)
+        objections = dict(step.objection for step in steps if step.objection)
+        if self.objection is not None and any(step.has_tensor for step in steps):
+            objections.setdefault(*self.objection)
+        new = {key: why for key, why in objections.items() if key not in self.verdicts}
+        self.verdicts |= new
+        if not any(verdict is Verdict.CANNOT_FORK for verdict, _ in new):
+            self.verdicts |= {(Verdict.USED, step.site): None for step in steps}
         self.restart()
 
     def refuse(self, steps: Iterable[Step], refusal: Refusal) -> NoReturn:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from compile_safe_log._dynamo.tracing.steps import Site
 from compile_safe_log._policy.refusals import Refusal
+
+# Where an instruction is: the id of its code and its index, then the same for each inlining frame.
+Site = tuple[tuple[int, int], ...]
 
 
 class Verdict(enum.Enum):
@@ -16,12 +18,16 @@ class Verdict(enum.Enum):
     CANNOT_DEFER = enum.auto()  # leave the call to PyTorch, unless it is disabled or dropped
     NATIVE = enum.auto()  # leave every call at or under it to PyTorch. The empty site is the frame
     NATIVE_BRANCH = enum.auto()  # leave the branch to PyTorch, from whichever caller
+    CANNOT_FORK = enum.auto()  # run ahead of the branch, because an arm does more than log
+    COSTLY_FORK = enum.auto()  # the same, because tracing an arm would leave a guard or an import
+    CANNOT_RUN_AHEAD = enum.auto()  # leave the branch to PyTorch, unless it can be forked
     COPY = enum.auto()  # copy the containers that the step is given
     NO_DEFAULT = enum.auto()  # call `getattr` without its default
     BREAK = enum.auto()  # break the graph, so that the text is made in its place
 
 
 Verdicts = dict[tuple[Verdict, Site], Refusal | None]
+Objection = tuple[tuple[Verdict, Site], Refusal]  # one entry of those, on a branch
 
 
 class Stage(enum.Enum):
