@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import wrapt
+
 from compile_safe_log._ranks.capture.streams import Capture
 from compile_safe_log._ranks.identity import children, lifetime, placement
 from compile_safe_log._ranks.writing.file_handler import RankFileHandler
@@ -129,11 +131,25 @@ def _apply(settings: LoggingSettings) -> None:
     _router.install()
     logging.root.setLevel(settings.level)
     _current = new
+    _follow_compiler()
     if settings.capture_output:
         _capture.start(new.files, new.recorder)
     children.send(__name__, lambda: functools.partial(_inherit, settings, logging.root.level))
     if old:
         _close_unused(old, new)
+
+
+def _follow_compiler() -> None:
+    """Have the recorder told of compilations, without importing Dynamo for it."""
+
+    def connect(_: object) -> None:
+        from compile_safe_log._dynamo.counting import compilations
+
+        recorder = get_flight_recorder()
+        compilations.report_to(recorder._note_compilation if recorder else None)
+
+    if get_flight_recorder() or "compile_safe_log._dynamo.counting.compilations" in sys.modules:
+        wrapt.register_post_import_hook(connect, "torch._dynamo")
 
 
 def _inherit(settings: LoggingSettings, level: int) -> None:
@@ -180,6 +196,7 @@ def teardown_logging() -> None:
     _capture.stop()
     _router.uninstall()
     _router.sinks = ()
+    _follow_compiler()
     logging.root.setLevel(old.earlier_level)
     _close_unused(old, None)
     if old.earlier_launch is None:
@@ -222,7 +239,11 @@ def _recorder_for(settings: LoggingSettings, old: _Setup | None) -> FlightRecord
         return None
     if old and _unchanged(old, settings, "flight_recorder"):
         return old.recorder
-    recorder = FlightRecorder(settings.log_dir, settings.flight_recorder, run_id=settings.run_id)
+    recorder = FlightRecorder(
+        settings.log_dir,
+        settings.flight_recorder,
+        run_id=settings.run_id,
+    )
     # dictConfig closes every handler, and a death after that must still show as one.
     recorder._stays_open = True
     return recorder

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import weakref
+import zlib
 
 import pytest
 from ranks.rank_jobs import become, python, script
@@ -14,7 +15,7 @@ from recorder.ring_files import ring_in, rings_in
 import compile_safe_log
 from compile_safe_log import FlightRecorder, TraceId
 from compile_safe_log._recorder import recorder as recorder_module
-from compile_safe_log._recorder.ring import layout
+from compile_safe_log._recorder.ring import layout, reader
 
 
 def logger_for(recorder):
@@ -265,3 +266,26 @@ def test_the_programs_own_sigterm_handler_is_left_alone(tmp_path, order):
         signal.raise_signal(signal.SIGTERM)
     """
     assert python(tmp_path, script(tmp_path, body)).stdout == "handled\n" * 2
+
+
+@pytest.mark.parametrize("steps", [0, 200, 900])
+def test_a_skim_finds_the_same_evidence_and_checks_fewer_entries(tmp_path, monkeypatch, steps):
+    recorder, checked = FlightRecorder(tmp_path, 1000), []
+    recorder.record("outlives the ring")
+    for step in range(steps):
+        if step == steps - 150:
+            recorder.retire(recorder.record("rare"))
+            recorder.record("left open")
+            recorder.retire(recorder.record("left open"))
+        recorder.retire(recorder.record("step"))
+        recorder.handle(logging.makeLogRecord({"msg": step, "levelno": logging.INFO}))
+    file = ring_in(tmp_path).file
+    whole = reader.read_ring(file, 5)
+    monkeypatch.setattr(reader, "crc32", lambda data: checked.append(data) or zlib.crc32(data))
+    skim = reader.read_ring(file, 5, skims=True)
+    recorder.close()
+    for name in ("entries", "occurrences", "is_whole", "last_time", "damage"):
+        assert getattr(skim, name) == getattr(whole, name)
+    assert len(checked) < 200
+    os.truncate(file.path, 5000)
+    assert reader.read_ring(file, 5, skims=True).damage == ["is cut short"]

@@ -21,7 +21,8 @@ from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
 from compile_safe_log._ranks.writing.quick_handler import QuickHandler
 from compile_safe_log._recorder.lineage import lineage
-from compile_safe_log._recorder.ring.layout import NAME_LIMIT
+from compile_safe_log._recorder.places import POLLING_NAME
+from compile_safe_log._recorder.ring.layout import COMPILER, NAME_LIMIT
 from compile_safe_log._recorder.ring.short_text import describe_fields, describe_record
 from compile_safe_log._recorder.ring.writer import RingWriter
 from compile_safe_log._recorder.watch.watch import Watch
@@ -73,7 +74,7 @@ def _is_being_traced() -> bool:
 class _Site:
     """A span's name or a line that logs. Ranks are compared by how often they have passed it."""
 
-    __slots__ = ("count", "key", "label", "step")
+    __slots__ = ("count", "is_polling", "key", "label", "step")
 
     def __init__(self, name: str, identity: str, counted: bool) -> None:
         label = printable(name).encode()
@@ -83,6 +84,7 @@ class _Site:
         self.key = crc32(identity.encode("utf-8", "backslashreplace"))
         self.count = 0
         self.step = int(counted)
+        self.is_polling = False
 
 
 class FlightRecorder(QuickHandler, lifetime.Listener):
@@ -199,18 +201,34 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
             if site is None:
                 line = f"{record.filename}:{record.lineno}"
                 site = self._add_site(where, line, f"log {line}")
+                site.is_polling = bool(POLLING_NAME.search(record.funcName or ""))
             text = describe_record(record).encode("utf-8", "backslashreplace")
             site.count += site.step
             ring = self._ring if _tracker.placement is self._placement else self._usable_ring()
             if ring is not None:
                 text, level = site.label + text, record.levelno
                 ring.append(record.created, None, site.count, self._epoch, site.key, level, text)
-                if record.thread != self._main_thread:
+                if record.thread != self._main_thread or site.is_polling:
                     ring.asides += 1
         except RecursionError:
             raise
         except Exception:
             self.handleError(record)
+
+    def _note_progress(self) -> None:
+        """Count something that leaves no entry, such as a progress bar, as a sign of progress."""
+        with self.lock:  # type: ignore[union-attr]
+            if threading.get_ident() == self._main_thread and self._placement and self._ring:
+                self._ring.note_activity()
+
+    def _note_compilation(self, text: str, *, is_repeat: bool) -> None:
+        """Put a compilation in the ring. A recompilation gets there by way of the log."""
+        log = logging.getLogger("compile_safe_log.compile")
+        record = log.makeRecord(log.name, logging.INFO, COMPILER, 0, text, (), None)
+        if is_repeat and log.isEnabledFor(logging.INFO) and not log.disabled:
+            log.handle(record)
+        else:
+            self.handle(record)
 
     def _add_site(self, lookup: object, name: str, identity: str) -> _Site:
         site = _Site(name, identity, counted=len(self._sites) < _MAX_SITES)
@@ -249,7 +267,10 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
         if self._watch is None and self._state == "running" and os.name == "posix":
             lineage.join(id(self))
             check = functools.partial(_after_beat, weakref.ref(self))
-            self._watch = Watch(self._ring.file.path, self._capacity, self._ring.progress, check)
+            ring = self._ring
+            self._watch = Watch(
+                ring.file.path, self._capacity, ring.progress, ring.innermost_span, check
+            )
 
     def _path(self) -> str | None:
         """Of the ring, which is made now if need be. Like `_restore`, it waits for no lock."""
@@ -383,7 +404,7 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
             self._ring.file.delete()
 
 
-def _after_beat(reference: weakref.ref[FlightRecorder]) -> None:
+def _after_beat(reference: weakref.ref[FlightRecorder], quiet: float) -> None:
     if (recorder := reference()) is not None and hasattr(recorder, "lock"):
         recorder._restore(only_if_wanted=True)
         recorder._follow_rank()

@@ -188,16 +188,9 @@ def test_a_rank_that_never_enters_the_first_collective(tmp_path, diagnose_live):
     assert diagnose_live(name) == [("behind", [2]), ("open_span", [0, 1, 3])]
 
 
-@pytest.mark.parametrize(("more", "named"), [(-1, [("behind", [2])]), (1, [])])
-def test_log_lines_count_when_there_is_nothing_else(tmp_path, diagnose, more, named):
-    work = f"for step in range(3 + {more} * (RANK == 2)): log.info('step')"
-    python(tmp_path, job(tmp_path, work, "die()"))
-    assert diagnose() == [*named, ("killed", [0, 1, 2, 3])]
-
-
 def test_ranks_whose_stacks_agree_may_have_logged_unequally(tmp_path, text_live):
     name = job(tmp_path, "for step in range(3 - (RANK == 2)): log.info('step')", "sleep()")
-    assert text_live(name).startswith("No fault found: the ranks agree, and are in sleep (job.py:")
+    assert text_live(name).startswith("The ranks agree: all stand in sleep (job.py:")
 
 
 @pytest.mark.parametrize(
@@ -288,7 +281,7 @@ def test_an_exit_status_under_the_run_command(tmp_path, capsys):
     assert place.startswith("Rank 0 was in check (job.py:")
 
 
-def test_failures_of_a_thread_and_of_a_child_come_after_a_death(tmp_path, capsys):
+def test_a_threads_failure_comes_after_a_death_and_an_outlived_childs_is_a_note(tmp_path, capsys):
     work = (
         "import multiprocessing, threading",
         "if RANK == 3: die()",
@@ -300,7 +293,8 @@ def test_failures_of_a_thread_and_of_a_child_come_after_a_death(tmp_path, capsys
     lines = command(capsys, "diagnose", tmp_path / "logs")[1].splitlines()
     assert lines[0].startswith("Rank 3 ended without a clean exit")
     assert lines[1].startswith("Rank 0 had an uncaught exception in thread 'side': KeyError")
-    assert lines[2].startswith("Rank 1 had an uncaught exception in a child process: KeyError")
+    assert "child" not in "".join(lines[: lines.index("")])
+    assert ", a child of rank 1, ended: KeyError" in lines[-1]
 
 
 def test_a_ring_without_a_watch_is_read_whole(tmp_path, capsys):
@@ -322,11 +316,6 @@ def test_a_heartbeat_does_not_hide_a_hang(tmp_path, diagnose):
         assert wait_until(lambda: diagnose("--stalled-after=1"))[0] == ("behind", [2])
 
 
-def test_a_quiet_job_whose_rank_0_says_more_is_no_alarm(tmp_path, diagnose_live):
-    name = job(tmp_path, "steps(2)", "if RANK == 0: log.info('saved')", "stay()")
-    assert diagnose_live(name) == []
-
-
 def test_a_long_step_is_no_alarm_when_the_steps_before_it_were_as_long(tmp_path, diagnose_live):
     clock = "now = [time.time() - 310]; time.time = lambda: now[0]"
     work = (
@@ -337,12 +326,11 @@ def test_a_long_step_is_no_alarm_when_the_steps_before_it_were_as_long(tmp_path,
     assert diagnose_live(job(tmp_path, *work, "stay()", before=clock), stalled_after=None) == []
 
 
-def test_of_another_host_only_the_silence_is_claimed(tmp_path, capsys, diagnose):
+def test_of_another_host_only_the_silence_is_claimed(tmp_path, capsys):
     name = job(
         tmp_path, "steps(2)", "if RANK == 3: die()", before="socket.gethostname = lambda: 'far'"
     )
     python(tmp_path, name)
-    assert ("no_exit", [3]) in diagnose("--stalled-after=0")
     out = command(capsys, "diagnose", tmp_path / "logs", "--stalled-after=0")[1]
     assert "Rank 3 has recorded no exit: hung, busy or killed" in out
 

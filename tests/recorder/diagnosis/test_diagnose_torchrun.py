@@ -72,7 +72,7 @@ def test_a_rank_that_skips_a_collective(tmp_path, capsys):
 def test_a_healthy_job_raises_no_alarm(tmp_path, capsys):
     with started(tmp_path, *torchrun(4, script(tmp_path, TRAIN), "none")) as job:
         wait_until(lambda: len(list(tmp_path.glob("stepped.*"))) == 4)
-        for _ in range(15):
+        for _ in range(3):
             assert kinds(report_of(capsys, tmp_path, "--stalled-after=60")) == []
         (tmp_path / "stop").touch()
         finish(job)

@@ -3,30 +3,21 @@
 Each job has hung, and has then been cancelled. NCCL's counts are made up: no test has a GPU.
 """
 
-import json
-from zlib import crc32
-
 import pytest
-from ranks.rank_jobs import command
+from recorder.made_up_rings import (
+    ALL_REDUCE,
+    BARRIER,
+    EVALUATE,
+    LOAD,
+    RECV,
+    SEND,
+    TORCH,
+    at,
+    c10d,
+    nccl,
+    rank,
+)
 
-from compile_safe_log._ranks.identity import processes
-from compile_safe_log._ranks.writing.folder import Folder, OwnFile
-from compile_safe_log._recorder.ring import layout
-from compile_safe_log._recorder.ring.writer import RingWriter
-
-TORCH = "/venv/lib/python3.11/site-packages/torch"
-
-
-def at(function, line, *inside):
-    return [["/job/train.py", 200, "<module>"], ["/job/train.py", line, function], *inside]
-
-
-def c10d(name, line=120):
-    return at("train", line, [f"{TORCH}/distributed/distributed_c10d.py", 3000, name])
-
-
-ALL_REDUCE, BARRIER, RECV, SEND = map(c10d, ("all_reduce", "barrier", "recv", "send"))
-LOAD, EVALUATE = at("load_batch", 88), at("evaluate", 40)
 BACKWARD = at(
     "train",
     110,
@@ -43,57 +34,6 @@ DATA_SET_LOADS = at(
 )
 
 
-def rank(frames, counts=None, *, exact=False, quiet=20.0, usual=0.0, end=None, **status):
-    counts = {"0": counts} if isinstance(counts, int) else counts or {}
-    held = [quiet - 2] * len(frames)
-    seen = {
-        "changes": 1,
-        "quiet": quiet,
-        "usual": usual,
-        "last": "failure" in status,
-        "collectives": [[f"{name}@0", count, exact] for name, count in counts.items()],
-        "threads": [{"name": "MainThread", "frames": frames, "held": held, "stayed": held}],
-    }
-    return seen, end or frames, status
-
-
-def nccl(frames, counts):
-    return rank(frames, counts, exact=True)
-
-
-@pytest.fixture
-def report(tmp_path, capsys):
-    def write_and_diagnose(*ranks, options=("--json",)):
-        folder = Folder(str(tmp_path), "a")
-        for number, (seen, end, changes) in enumerate(ranks):
-            status = {
-                "rank": number,
-                "local_rank": number,
-                "world_size": len(ranks),
-                "host": "node",
-                "process": str(processes.identify()._replace(boot="earlier", pid=10 + number)),
-                "parent_pid": 1,
-                "started": 1.0,
-                "epoch": 0,
-                "state": "failed" if "failure" in changes else "running",
-                "failure": None,
-                **changes,
-            }
-            ring = RingWriter(OwnFile.new(folder, number, "ring"), 1, status)
-            text = json.dumps(seen).encode()
-            block = layout.BEAT.pack(1, changes.get("beat_time", 100.0), len(text)) + text
-            dump = "".join(f'  File "{f}", line {n} in {name}\n' for f, n, name in reversed(end))
-            with open(ring.file.path, "r+b") as file:
-                file.seek(layout.watch_at(1))
-                file.write(layout.CHECKSUM.pack(crc32(block)) + block)
-                file.seek(layout.STACK_AT)
-                file.write(f"Stack (most recent call first):\n{dump}".encode())
-        out = command(capsys, "diagnose", tmp_path, *options)[1]
-        return json.loads(out) if options else out
-
-    return write_and_diagnose
-
-
 TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting"
 CASES = {
     "behind": ([rank(ALL_REDUCE, 9), rank(LOAD, 8), rank(ALL_REDUCE, 9)], ("behind", [1])),
@@ -102,9 +42,11 @@ CASES = {
         [rank(LOAD, 8), rank(EVALUATE, 8), rank(ALL_REDUCE, 9)],
         ("behind", [0, 1]),
     ),
-    "one too many": ([rank(EVALUATE, 8), rank(ALL_REDUCE, 9), rank(EVALUATE, 8)], ("ahead", [1])),
-    "mismatched calls": ([rank(BARRIER, 9), *[rank(ALL_REDUCE, 9)] * 2], ("apart", [0])),
-    "mismatched calls, of two": ([rank(BARRIER, 9), rank(ALL_REDUCE, 9)], None),
+    "two stuck at one line": ([rank(ALL_REDUCE, 9), *[rank(LOAD, 8)] * 2], ("behind", [1, 2])),
+    "one too many": (
+        [rank(ALL_REDUCE, 9), *[rank(LOAD, 8, state="exited", end="")] * 2],
+        ("ahead", [0]),
+    ),
     "a peer that only waits in another group": (
         [
             nccl(EVALUATE, {"tensor0": 50, "data0": 7}),
@@ -141,8 +83,15 @@ CASES = {
         [rank(SAVING, 8, quiet=400), rank(BARRIER, 9, quiet=400)],
         ("behind", [0]),
     ),
+    **{
+        f"{name} saves nothing": ([rank(at(name, 3), 8), rank(BARRIER, 9)], ("behind", [0]))
+        for name in ("checkpoint", "offload_checkpoint")
+    },
     "a data set is no checkpoint": ([rank(DATA_SET_LOADS, 8), rank(BARRIER, 9)], ("behind", [0])),
-    "a pause that has ended before": ([rank(EVALUATE, 8, usual=15), rank(BARRIER, 9)], None),
+    "a pause that has ended before": (
+        [rank(EVALUATE, 8, beat={"usual": 15}), rank(BARRIER, 9)],
+        None,
+    ),
     "it had just caught up": ([rank(LOAD, 8, end=BARRIER), *[rank(BARRIER, 9)] * 2], None),
     "cancelled elsewhere in its loop": (
         [rank(LOAD, 8, end=at("load_batch", 89)), *[rank(BACKWARD, 9)] * 2],
@@ -207,6 +156,9 @@ def test_a_stack_cannot_drive_the_terminal(report):
         {"threads": [{"name": "", "frames": [["a.py", 1e999, "f"]], "held": [1], "stayed": [1]}]},
         {"threads": [{"name": "", "frames": LOAD, "held": "xx", "stayed": "xx"}]},
         {"threads": 3},
+        {"pending": [["0", "x", "barrier"]]},
+        {"pace": {"waits": 3}},
+        {"at_sigterm": [1]},
         {"collectives": [[None]]},
     ],
 )

@@ -37,6 +37,12 @@ def test_a_crash(tmp_path, capsys, how, number, cause):
     assert first.startswith("Rank 0 crashed in décode (job.py:") and first.endswith(f": {cause}.")
 
 
+@pytest.mark.parametrize("own", ["", "faulthandler.enable(own)"])
+def test_the_beat_says_whether_a_crash_would_be_seen(tmp_path, own):
+    python(tmp_path, job(tmp_path, SET_UP, own))
+    assert ring_in(tmp_path / "logs").beat.sees_crashes == (not own)
+
+
 def test_a_forked_childs_crash_is_not_its_parents(tmp_path):
     lines = ("if not os.fork(): os.abort()", "os.wait()", "os._exit(0)")
     python(tmp_path, job(tmp_path, SET_UP, *lines))

@@ -1,19 +1,25 @@
 """The thread that notes where a process is."""
 
+import functools
+import io
+import logging
 import os
 import signal
+import sys
 import threading
 import weakref
 
 import pytest
 from ranks.rank_jobs import python, script, wait_until
 from recorder.ring_files import ring_in
+from tqdm import tqdm
 
+import compile_safe_log
 from compile_safe_log import FlightRecorder
-from compile_safe_log._recorder.diagnosis.places import sight
+from compile_safe_log._recorder.places import sight
 from compile_safe_log._recorder.ring import beats
 from compile_safe_log._recorder.watch import watch
-from compile_safe_log._recorder.watch.stacks import Sampler
+from compile_safe_log._recorder.watch.stacks import Sampler, blocking_method
 
 
 @pytest.fixture(autouse=True)
@@ -117,17 +123,71 @@ def test_too_many_stacks_are_cut_to_fit(tmp_path):
     recorder.close()
 
 
-def test_a_sigterm_that_is_outlived_is_forgotten(tmp_path, monkeypatch):
+def test_the_watch_goes_on_after_a_sigterm_and_forgets_one_that_is_outlived(tmp_path, monkeypatch):
     earlier = signal.signal(signal.SIGTERM, lambda *_: None)
     recorder = FlightRecorder(tmp_path)
     try:
         signal.raise_signal(signal.SIGTERM)
         assert ring_in(tmp_path).sigterm_stack
+        before = wait_until(lambda: ring_in(tmp_path).beat.at_sigterm)
+        recorder.record("goes on")
+        wait_until(lambda: ring_in(tmp_path).beat.changes > before.changes)
+        assert ring_in(tmp_path).beat.at_sigterm.changes == before.changes
         monkeypatch.setattr(watch, "_SIGTERM_OUTLIVED", 0)
         wait_until(lambda: not ring_in(tmp_path).sigterm_stack)
     finally:
         recorder.close()
         signal.signal(signal.SIGTERM, earlier)
+
+
+def test_a_moving_bar_and_a_device_that_completes_collectives_are_progress(monkeypatch):
+    observer, completed = watch._Observer(lambda: (0, 0)), [("9", "5")]
+    monkeypatch.setattr(watch, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(watch, "last_queued_and_completed", lambda: [*completed])
+
+    def has_moved_after(action):
+        before = [observer.look(with_stacks=True) for _ in range(2)][-1]
+        action()
+        return observer.look(with_stacks=True)["changes"] > before["changes"]
+
+    with tqdm(total=9, file=io.StringIO()) as bar:
+        assert has_moved_after(bar.update) and not has_moved_after(bar.refresh)
+    assert has_moved_after(lambda: completed.append(("9", "6")))
+
+
+def test_a_bar_in_captured_output_is_progress_while_it_changes(tmp_path):
+    body = """
+        compile_safe_log.setup_logging("logs", flight_recorder=5, capture_output=True)
+        ring, seen = compile_safe_log.get_flight_recorder()._ring, set()
+        for percent in (1, 2, 2, 2, 3):
+            print(f"\\r{percent}%", end="", file=sys.stderr)
+            seen.add(ring.progress())
+        assert len(seen) == 3, seen
+    """
+    python(tmp_path, script(tmp_path, body))
+
+
+def test_what_a_rank_logs_while_it_polls_is_no_progress(tmp_path):
+    def wait_for_batch():
+        logging.info("not there yet")
+
+    compile_safe_log.setup_logging(tmp_path, flight_recorder=5)
+    ring = compile_safe_log.get_flight_recorder()._ring
+    before = ring.progress()
+    wait_for_batch()
+    assert ring.progress() == (before[0] + 1, before[1])
+
+
+def test_a_method_that_may_block_is_seen_only_during_its_call():
+    def note(*_):
+        caller = sys._getframe(1)
+        seen.append(blocking_method(caller.f_code, caller.f_lasti))
+        return batch
+
+    in_c = staticmethod(functools.partial(note))
+    seen, batch = [], type("Batch", (), dict.fromkeys(("to", "item", "sum"), in_c))()
+    note(batch.to(os.curdir).sum().item())
+    assert seen == ["to", None, "item", None]
 
 
 def test_a_watch_that_breaks_warns_once_and_does_not_seem_frozen(tmp_path, monkeypatch, capsys):

@@ -15,7 +15,7 @@ from compile_safe_log._terminal import print_lines
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "diagnose",
-        help="find the rank that died or hung, from the flight recorder",
+        help="find the rank that died, hangs or is slow, from the flight recorder",
         description="Read the flight recorder of a dead or a running job. "
         "Exits with 1 if there is a finding.",
         allow_abbrev=False,
@@ -26,8 +26,8 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--stalled-after",
         metavar="SECONDS",
-        help="how long a live rank must be silent to count as stalled "
-        "(default: 10, or more if the job often pauses longer)",
+        help="how long a running job may stand still "
+        "(default: 10 if a rank is held up, or more if the job often pauses longer; else 300)",
     )
     parser.set_defaults(handler=_diagnose)
 

@@ -42,6 +42,7 @@ class Capture(lifetime.Listener):
         self._routes: dict[tuple[int, ...], Route] = {}  # by the file that a descriptor leads to
         self._lines: dict[int, Lines] = {}
         self._shown: list[int] = []
+        self._last_drawn = b""
         self._link: Link | None = None
         self._files: RankFileHandler | None = None
         self._ring: Any = None  # a flight recorder, which is of a higher layer
@@ -132,7 +133,11 @@ class Capture(lifetime.Listener):
             stream = getattr(sys, NAMES[fd])
             lines.encoding = stream.encoding if type(stream) is io.TextIOWrapper else lines.encoding
         writer, known = threading.get_ident(), showing.failure if fd == 2 else None
-        for text in lines.feed(data, writer):
+        finished = lines.feed(data, writer)
+        if self._ring and not finished and data != self._last_drawn and data.strip():
+            self._last_drawn = data  # a progress bar ends no line, and shows that the rank gets on
+            self._ring._note_progress()
+        for text in finished:
             if not known or _RANK_PREFIX.sub("", text, 1).strip() not in known:
                 place = (caller.f_code.co_filename, caller.f_lineno) if caller else ("<exit>", 0)
                 self._store(make_record(NAMES[fd], LEVEL, text, *place))

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from compile_safe_log._recorder.diagnosis.job import Job
-from compile_safe_log._recorder.diagnosis.places import Waiting
 from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import Finding, group, numbers, where, who
+from compile_safe_log._recorder.places import Waiting
 
 _COMMUNICATION = re.compile(
     r"\bgloo\b|\bNCCL\b|Dist(Backend|Network|Store)Error|monitoredBarrier", re.IGNORECASE
@@ -16,10 +16,16 @@ _COMMUNICATION = re.compile(
 
 
 def broke_off(process: Process) -> bool:
-    """A peer's death or a timeout raises in a collective, or aborts from a backend's thread."""
+    """Return whether it ended as a peer's death or a timeout would end it: a consequence."""
     if process.state == "failed":
         return bool(_COMMUNICATION.search(process.failure))
-    return process.crash == "Aborted" and process.activity.waiting != Waiting.NO
+    if process.crash == "Aborted":
+        return process.waiting != Waiting.NO or (process.has_device and process.is_bystander)
+    # With the program's own `faulthandler`, the watchdog's abort leaves no trace in the ring.
+    is_unseen = process.state == "killed" and not process.crash and process.has_device
+    return is_unseen and bool(
+        process.collectives and process.beat and not process.beat.sees_crashes
+    )
 
 
 def is_cause(process: Process) -> bool:
@@ -48,9 +54,14 @@ def _how(process: Process) -> str:
     if process.crash:
         place = f" in {where(process.sighting)}" if process.sighting else ""
         return f"crashed{place}{doubt}: {process.crash}"
+    if broke_off(process):
+        return (
+            "ended without a trace while standing still, so the cause may be another rank: "
+            "an abort by NCCL's watchdog goes to the program's own faulthandler"
+        )
     return (
-        "ended without a clean exit and left no exception, as after SIGKILL, "
-        "the out-of-memory killer, a crash or os._exit"
+        "ended without a clean exit and left no exception, as after os._exit "
+        "or a signal that the recorder did not catch"
     )
 
 
@@ -59,7 +70,7 @@ def left_early(job: Job) -> list[Finding]:
     exited = [each for each in job.ranks if each.state == "exited"]
     dead = [each for each in job.ranks if each.died]
     # A survivor that was stopped outside any collective may have been about to exit as well.
-    leaving = [e for e in dead if e.state == "terminated" and not e.activity.waiting]
+    leaving = [e for e in dead if e.state == "terminated" and not e.waiting]
     is_explained = any(each.state == "killed" and is_cause(each) for each in dead) or (
         any(map(broke_off, dead)) and 2 * (len(exited) + len(leaving)) > len(job.ranks) > 2
     )
@@ -69,7 +80,7 @@ def left_early(job: Job) -> list[Finding]:
 
 
 def lesser_failures(job: Job) -> Iterator[Finding]:
-    """Of a thread or a child, which the rank itself may have outlived."""
+    """Yield the failures of threads, and of children whose rank has failed too."""
     messages = {each: text for each in job.ranks if (text := _lesser_failure(each))}
     for ranks in group(messages, lambda each: re.sub(r"\d+", "", messages[each])):
         kind = "thread_failed" if ranks[0].thread_failure else "child_failed"
@@ -80,6 +91,6 @@ def _lesser_failure(process: Process) -> str:
     in_children = (
         f"uncaught exception in a child process: {child.failure}"
         for child in process.children
-        if child.state == "failed" and child.exit_status is None
+        if child.state == "failed" and child.exit_status is None and is_cause(process)
     )
     return process.thread_failure or next(in_children, "")

@@ -1,4 +1,4 @@
-"""The evidence of what the program has recorded: its spans, and last of all its log lines."""
+"""The evidence of what the program has recorded: its spans."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _differing_fields(peers: list[Process]) -> str:
 
 
 def by_spans(job: Job) -> list[Finding]:
-    return [*map(_behind, _lags(job))] or _outside_the_span(job)
+    return [*map(_behind, _lags(job))]
 
 
 def by_spans_while_others_move(job: Job, still: list[Process], after: float) -> list[Finding]:
@@ -104,15 +104,13 @@ def _is_waited_at(entry: Entry, leaders: list[Process]) -> bool:
 
 
 def _behind(lag: _Lag) -> Finding:
-    is_span = lag.at.span_id is not None
     if lag.theirs[0] != lag.leading[0]:
         how = f"in reset epoch {lag.theirs[0]}, against {lag.leading[0]}"
     else:
-        place = f'span "{lag.at.name}"' if is_span else f"the log line {lag.at.name}"
         times = f"{lag.theirs[1]} time{'s' * (lag.theirs[1] != 1)}"
-        how = f"reached {place} {times}, against {lag.leading[1]}"
+        how = f'reached span "{lag.at.name}" {times}, against {lag.leading[1]}'
     message = f"{who(lag.behind, 'is', 'are')} behind: {how} on {who(lag.leaders)}"
-    return Finding("behind", numbers(lag.behind), message, lag.at.name if is_span else None)
+    return Finding("behind", numbers(lag.behind), message, lag.at.name)
 
 
 def _holds_up_a_moving_job(job: Job, lag: _Lag, still: set[Process], after: float) -> bool:
@@ -128,39 +126,3 @@ def _holds_up_a_moving_job(job: Job, lag: _Lag, still: set[Process], after: floa
         if not overdue and leader not in still:
             return False
     return True
-
-
-def _outside_the_span(job: Job) -> list[Finding]:
-    """Most ranks are in one span, and the rest have left it or are in another."""
-    most = max(group(job.ranks, _innermost_span), key=len, default=[])
-    if not len(most) < len(job.ranks) < 2 * len(most) or not most[0].open_spans:
-        return []
-    inside, span = set(most), most[0].open_spans[-1]
-    others = [each for each in job.ranks if each not in inside]
-    message = (
-        f"{who(others, 'is', 'are')} not where the others are: "
-        f'{who(most)} stopped at span "{span.name}" #{span.occurrence}'
-    )
-    return [Finding("apart", numbers(others), message, span.name)]
-
-
-def by_log_lines(job: Job) -> list[Finding]:
-    """Rank 0 and pipeline stages log other lines by design, so only one pattern counts.
-
-    Every rank's last entry is the same line, and most have passed it equally often, and more often
-    than the rest. A rank that has passed it more often may just have more to say.
-    """
-    last = [each.last_entry for each in job.ranks]
-    line = last[0] if last else None
-    if line is None or any(each is None or each.key != line.key for each in last):
-        return []
-    groups = group(job.ranks, lambda each: each.progress(line.key))
-    most = max(groups, key=len)
-    leading = most[0].progress(line.key)
-    if 2 * len(most) <= len(job.ranks) or leading is None:
-        return []
-    return [
-        _behind(_Lag(line, behind, theirs, most, leading))
-        for behind in groups
-        if (theirs := behind[0].progress(line.key)) is not None and theirs < leading
-    ]

@@ -8,19 +8,21 @@ from typing import NamedTuple
 
 from compile_safe_log._ranks.identity import processes
 from compile_safe_log._ranks.reading.runs import Run
-from compile_safe_log._recorder.diagnosis import py_spy
+from compile_safe_log._recorder.diagnosis import py_spy, slow_ranks
 from compile_safe_log._recorder.diagnosis.findings import Patience, find
-from compile_safe_log._recorder.diagnosis.job import Job, read_job
+from compile_safe_log._recorder.diagnosis.job import CLOCK_SKEW, Job, read_job
 from compile_safe_log._recorder.diagnosis.process import FROZEN_SECONDS, Process
 from compile_safe_log._recorder.diagnosis.wording import Finding
+from compile_safe_log._recorder.ring.beats import Beat
 from compile_safe_log._recorder.ring.layout import BEAT_SECONDS, QUIET_SECONDS
+from compile_safe_log._recorder.ring.reader import Ring
 
 DEFAULT_STALL_SECONDS = 10.0
-_CLOCK_SKEW = 300.0  # another host's timestamps show silence only beyond this
 _POLL_SECONDS = 0.2
 _POLL_SECONDS_PER_RANK = 0.001
 _TWO_SAMPLES = QUIET_SECONDS + BEAT_SECONDS  # one alone may catch a loop at any of its lines
 _MOST_SPIED = 4
+LESSER = ("slow", "thread_failed", "child_failed", "unreadable")  # a job gets on in spite of these
 
 
 class Diagnosis(NamedTuple):
@@ -30,29 +32,46 @@ class Diagnosis(NamedTuple):
 
 
 class _Vigil:
-    """What one live process has done since the reader first looked."""
+    """What one live process has done since the reader first looked.
 
-    def __init__(self, process: Process, read_at: float, limit: float) -> None:
+    Each look is judged by what it finds, however long the reader then takes over the other rings.
+    """
+
+    def __init__(self, process: Process, limit: float, clocks: dict[str, float]) -> None:
         self.process = process
         self._limit = limit
+        self._clocks = clocks  # by host, the time of the latest beat from there
         self.is_moving = self.has_recorded = self.has_beaten = False
-        self._started = time.monotonic()
-        skew = 0 if process.shares_our_clock else _CLOCK_SKEW
-        self._recorded_at = self._started - max(read_at - process.last_time - skew, 0.0)
-        beat_time = process.beat.time if process.beat else read_at
-        self._heard_at = self._started - max(read_at - beat_time - skew, 0.0)
-        self._changes: int | None = None
+        self._started = self._heard_at = time.monotonic()
+        self._recorded_at = self._started - max(self._host_time() - process.last_time, 0.0)
+        self._frozen_for = 0.0
+        self._first: Beat | None = None  # that is newer than the first reading
+
+    def _host_time(self) -> float:
+        """Return a time that the clock of the process's host is sure to have passed."""
+        if self.process.shares_our_clock:
+            return time.time()
+        return max(time.time() - CLOCK_SKEW, self._clocks.get(self.process.id.host, 0.0))
 
     def look(self) -> bool:
-        """Returns whether it has moved."""
-        earlier = self.process.beat
+        """Read the process's latest beat, and return whether it has moved."""
+        earlier, host_time = self.process.beat, self._host_time()
+        watched = time.monotonic() - self._heard_at
         self.has_recorded |= self.process.look_again()
-        beat = self.process.beat
+        beat, self._frozen_for = self.process.beat, 0.0
         if beat and earlier and beat.number != earlier.number:
             self._heard_at, self.has_beaten = time.monotonic(), True
+            self._clocks[self.process.id.host] = max(beat.time, host_time)
             # The first new beat may report progress from before the first look.
-            self.is_moving |= self._changes not in (None, beat.changes)
-            self._changes = beat.changes
+            first = self._first = self._first or beat
+            # After a SIGTERM, an earlier release writes the same beat again and again.
+            is_repeated = beat.number - first.number > 2 and beat.quiet == first.quiet < self._limit
+            self.is_moving |= beat.changes != first.changes or is_repeated
+        elif beat:
+            unheard = max(watched, host_time - beat.time)
+            # A clock may have been set, so the reader also waits for a beat itself.
+            if watched >= 2 * BEAT_SECONDS and unheard >= max(self._limit, FROZEN_SECONDS):
+                self._frozen_for = unheard
         only_other_threads = beat and beat.collectives and beat.quiet >= QUIET_SECONDS
         self.is_moving |= self.has_recorded and not only_other_threads
         return self.is_moving
@@ -61,23 +80,15 @@ class _Vigil:
     def silence(self) -> float:
         return time.monotonic() - self._recorded_at
 
-    def _frozen_for(self) -> float:
-        now = time.monotonic()
-        # A clock may have been set, so the reader also waits for a beat itself.
-        is_sure = self.process.beat and now - self._started >= 2 * BEAT_SECONDS
-        unheard = now - self._heard_at
-        return unheard if is_sure and unheard >= max(self._limit, FROZEN_SECONDS) else 0.0
-
     def has_stood_for(self, seconds: float) -> bool:
         if self.process.beat is None:
             return self.silence >= seconds
-        is_heard = self.has_beaten or self.process.shares_our_clock
-        if is_heard and time.monotonic() - self._heard_at < FROZEN_SECONDS - BEAT_SECONDS:
-            return self.process.beat.quiet >= max(seconds, _TWO_SAMPLES)
-        return bool(self._frozen_for())
+        # The rank may have gone on since a beat that is older than the first look.
+        is_quiet = self.process.beat.quiet >= max(seconds, _TWO_SAMPLES)
+        return bool(self._frozen_for) or (is_quiet and self.has_beaten)
 
     def tell(self, process: Process) -> None:
-        process.frozen_for = 0.0 if self.is_moving else self._frozen_for()
+        process.frozen_for = 0.0 if self.is_moving else self._frozen_for
         if process.state == "unknown" and self.has_beaten and not process.frozen_for:
             process.state = "running"
 
@@ -86,65 +97,74 @@ class _Examination:
     def __init__(self, job: Job, patience: Patience) -> None:
         self._job = job
         self._patience = patience
-        live = (each for each in job.ranks if each.may_be_running)
-        self._vigils = {each.id: _Vigil(each, job.read_at, patience.seconds) for each in live}
+        live, clocks = (each for each in job.ranks if each.may_be_running), dict[str, float]()
+        self._vigils = {each.id: _Vigil(each, patience.seconds, clocks) for each in live}
         self.has_lost_a_rank = False
 
-    @property
-    def has_recorded(self) -> bool:
-        return any(each.has_recorded for each in self._vigils.values())
+    def unchanged_rings(self) -> list[Ring]:
+        """Return the rings that need no second reading. A death may have changed any."""
+        vigils = () if self.has_lost_a_rank else self._vigils.values()
+        return [ring for each in vigils if not each.has_recorded for ring in each.process.rings]
 
     def watch(self) -> None:
-        """Until each rank has moved or stalled, or a stall would be no finding."""
+        """Wait until each rank has moved or stalled, or a stall would be no finding."""
         limit, observer = self._patience.seconds, processes.identify()
-        deadline = time.monotonic() + max(limit, FROZEN_SECONDS) + _TWO_SAMPLES + BEAT_SECONDS
-        still = list(self._vigils.values())
+        still = due = list(self._vigils.values())
+        concluded_with = -1
         while True:
-            still = [each for each in still if not each.look()]
-            running = (processes.is_running(each.process.id, observer) for each in still)
-            self.has_lost_a_rank = False in running
-            undecided = [each for each in still if not each.has_stood_for(limit)]
-            if self.has_lost_a_rank or not undecided or time.monotonic() > deadline:
-                for each in undecided:
+            for each in due:
+                if not each.look() and processes.is_running(each.process.id, observer) is False:
+                    self.has_lost_a_rank = True
+            had_all, still = len(due) == len(still), [e for e in still if not e.is_moving]
+            due = [each for each in still if not each.has_stood_for(limit)]
+            if self.has_lost_a_rank or (had_all and not due):
+                for each in due:
                     each.is_moving = True
                 return
-            has_stacks = all(each.has_stood_for(0) for each in undecided)
-            if has_stacks and not self.conclude(self._job).findings:
-                return
-            time.sleep(_POLL_SECONDS + _POLL_SECONDS_PER_RANK * len(still))
+            if not due:  # those that stalled early may have gone on since
+                due = still
+                continue
+            if concluded_with != len(still) and all(each.has_stood_for(0) for each in due):
+                if not self.conclude(self._job).findings:
+                    return
+                concluded_with = len(still)
+            time.sleep(_POLL_SECONDS + _POLL_SECONDS_PER_RANK * len(due))
 
     def conclude(self, job: Job) -> Diagnosis:
-        """Supposing that the ranks that have not moved yet never will."""
+        """Judge the job as if the ranks that have not moved yet never will."""
         moving = set()
         for each in job.ranks:
             if (vigil := self._vigils.get(each.id)) and each.may_be_running:
                 vigil.tell(each)
             if each.may_be_running and (vigil is None or vigil.is_moving):
                 moving.add(each.rank)
+        limit, learns = self._patience[:2]
         pause = max((ring.usual_pause for each in job.ranks for ring in each.rings), default=0.0)
         silence = min((each.silence for each in self._vigils.values()), default=0.0)
-        is_usual = self._patience.learns and max(silence, self._patience.seconds) < 2 * pause
-        patience = self._patience._replace(pause_is_usual=is_usual)
+        quiet = min(
+            (e.quiet if e.beat else silence for e in job.ranks if e.state != "exited"), default=0.0
+        )
+        is_awaited = not learns and not any(each.died for each in job.ranks)
+        patience = self._patience._replace(
+            pause_is_usual=learns and max(silence, limit) < 2 * pause,
+            is_overdue=is_awaited or quiet >= self._patience.longest,
+        )
         return Diagnosis(job, find(job, moving, patience), patience)
 
 
 def diagnose(find_run: Callable[[], Run], last: int, stalled_after: float | None) -> Diagnosis:
-    """Without `stalled_after`, a pause like earlier ones is no finding."""
+    """Diagnose a run. Without `stalled_after`, a pause like earlier ones is no finding."""
     limit = DEFAULT_STALL_SECONDS if stalled_after is None else stalled_after
-    run = find_run()
-    job = read_job(run, last)
+    job = read_job(find_run(), last)
     examination = _Examination(job, Patience(limit, learns=stalled_after is None))
     if any(each.died for each in job.ranks):
         return examination.conclude(job)
     examination.watch()
-    if not examination.has_lost_a_rank and not (so_far := examination.conclude(job)).findings:
-        return so_far
-    files = len(run.files)
-    run = find_run()
-    if examination.has_lost_a_rank or examination.has_recorded or len(run.files) != files:
-        job = read_job(run, last)
-        examination.conclude(job)  # marks the frozen ranks
-    job.read_at = time.time()
+    so_far = examination.conclude(job)
+    if not examination.has_lost_a_rank and all(e.kind in LESSER for e in so_far.findings):
+        return so_far._replace(findings=slow_ranks.find(job) + so_far.findings)
+    job = read_job(find_run(), last, examination.unchanged_rings())
+    examination.conclude(job)  # marks the frozen ranks
     _look_closer(job)
     return examination.conclude(job)
 

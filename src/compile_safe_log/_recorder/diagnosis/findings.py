@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from compile_safe_log._ranks.reading.runs import describe_ranks
-from compile_safe_log._recorder.diagnosis import deaths, entries, stacks
-from compile_safe_log._recorder.diagnosis.collectives import by_collectives, counts_agree
+from compile_safe_log._recorder.diagnosis import collectives, deaths, entries, stacks
 from compile_safe_log._recorder.diagnosis.job import Job
-from compile_safe_log._recorder.diagnosis.places import CHECKPOINTING, COMPILING, Waiting
 from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import Finding, group, numbers, who, whole_seconds
+from compile_safe_log._recorder.places import CHECKPOINTING, COMPILING, Waiting
 from compile_safe_log._recorder.ring.layout import QUIET_SECONDS
 
-LONG_TASK_SECONDS = 300.0  # half of NCCL's default timeout
+_LONG_TASK_SECONDS = 300.0  # half of NCCL's default timeout
 
 
 class Patience(NamedTuple):
     seconds: float
-    learns: bool  # a pause like those that the job has got over is no finding
+    learns: bool  # no limit was given, so a long task or a pause like earlier ones is no finding
     pause_is_usual: bool = False  # going by the entries of all ranks
+    is_overdue: bool = False  # the job has stood still for so long that this alone is a finding
+
+    @property
+    def longest(self) -> float:
+        """Return the time after which nothing excuses a pause."""
+        return _LONG_TASK_SECONDS if self.learns else self.seconds
 
 
 def find(job: Job, moving: set[int], patience: Patience) -> list[Finding]:
-    """The likeliest cause comes first. The live ranks that are not `moving` have stalled."""
+    """Return the findings, likeliest cause first. Live ranks not in `moving` have stalled."""
     if any(each.died for each in job.ranks):
         found = _after_deaths(job, patience)
     elif any(each.may_be_running for each in job.ranks):
@@ -35,21 +41,28 @@ def find(job: Job, moving: set[int], patience: Patience) -> list[Finding]:
     return list({finding.message: finding for finding in found}.values())
 
 
+def first_failure(job: Job) -> list[str]:
+    """Say what ended the first attempt, if the job has been restarted after a death."""
+    if not any(each.died for each in job.first_attempt):
+        return []
+    attempt = dataclasses.replace(job, ranks=job.first_attempt)
+    found = _after_deaths(attempt, Patience(0.0, learns=True))
+    return [f"before a restart, {each.message}" for each in found if each.kind != "missing"][:1]
+
+
 def excuse(process: Process, patience: Patience) -> str | None:
-    """Why a rank that stands still may yet be healthy."""
+    """Return why a rank that stands still may yet be healthy, or None."""
     if process.is_stopped or process.activity.waiting == Waiting.YES or not process.beat:
         return None
     if process.frozen_for and process.may_be_running and not process.spied:
         return None  # its last stack is from before it froze
     pause = process.quiet + process.frozen_for
-    if process.activity.task in (COMPILING, CHECKPOINTING) and pause < LONG_TASK_SECONDS:
+    if pause >= patience.longest or (process.may_be_running and not patience.learns):
+        return None
+    if process.activity.task in (COMPILING, CHECKPOINTING):
         return process.activity.task
     usual = process.beat.usual
-    if (
-        patience.learns
-        and not process.activity.waiting
-        and max(pause, patience.seconds) < 2 * usual
-    ):
+    if patience.learns and max(pause, patience.seconds) < 2 * usual:
         return f"where a pause of {whole_seconds(usual)} has ended before"
     return None
 
@@ -62,32 +75,33 @@ def _while_running(job: Job, moving: set[int], patience: Patience) -> list[Findi
         found = [each for each in unheard if each.kind == "frozen"] or (
             _by_collectives(still)
             or entries.by_spans_while_others_move(job, stalled, patience.seconds)
+            or stacks.left_alone(job, stalled, patience.longest)
         )
         return _unless_excused(found, still, patience)
     # The counts and the stack of a frozen rank are out of date, and others may wait for it.
     frozen = [each for each in stalled if each.frozen_for]
-    found = [] if frozen and len(frozen) < len(stalled) else _culprits(job, still)
+    found = [] if frozen and len(frozen) < len(stalled) else _culprits(job, still, patience)
     found = sorted([*_missing(job), *found, *unheard], key=lambda finding: len(finding.ranks))
-    found = found or stacks.unexplained_wait(still)
+    found = found or stacks.standstill(still, is_overdue=patience.is_overdue)
     if found or not patience.pause_is_usual:
         found += entries.open_spans(job, stalled)
     return _unless_excused(found, still, patience)
 
 
 def _by_collectives(still: list[Process]) -> list[Finding]:
-    """Ranks that have all exited hold nobody up."""
-    return by_collectives(still) if any(each.state != "exited" for each in still) else []
+    if all(each.state == "exited" for each in still):
+        return []  # they hold nobody up
+    return collectives.by_mismatch(still) or collectives.by_collectives(still)
 
 
-def _culprits(job: Job, still: list[Process]) -> list[Finding]:
-    if found := _by_collectives(still):
+def _culprits(job: Job, still: list[Process], patience: Patience) -> list[Finding]:
+    is_whole = 0 < len(still) == job.world_size
+    if found := _by_collectives(still) or collectives.by_completions(still if is_whole else []):
         return found
-    is_held_up = any(each.activity.waiting or each.open_spans for each in job.ranks)
-    if (is_held_up or not counts_agree(job.ranks)) and (found := entries.by_spans(job)):
+    is_held_up = patience.is_overdue or any(each.waiting or each.open_spans for each in job.ranks)
+    if (is_held_up or not collectives.counts_agree(job.ranks)) and (found := entries.by_spans(job)):
         return found
-    if any(each.sighting or each.collectives for each in job.ranks):
-        return stacks.by_stacks(still) if len(still) == job.world_size else []
-    return entries.by_log_lines(job)
+    return stacks.by_stacks(still, is_overdue=patience.is_overdue) if is_whole else []
 
 
 def _unless_excused(
@@ -108,7 +122,7 @@ def _after_deaths(job: Job, patience: Patience) -> list[Finding]:
     still = _still_at_the_end(job)
     # Ranks that were stopped in their stride differ by chance.
     were_moving = not still and all(each.beat for each in job.ranks)
-    culprits = _culprits(job, still) if causes or not were_moving else []
+    culprits = _culprits(job, still, patience) if causes or not were_moving else []
     if not broken_off:
         culprits = _unless_excused(culprits, still, patience)
     first = [*_missing(job), *deaths.deaths(causes)]

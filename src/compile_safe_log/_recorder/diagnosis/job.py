@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +13,11 @@ from compile_safe_log._ranks.identity import processes
 from compile_safe_log._ranks.identity.processes import ProcessId
 from compile_safe_log._ranks.reading.runs import Run, describe_ranks
 from compile_safe_log._recorder.diagnosis.process import Process
-from compile_safe_log._recorder.ring.reader import (
-    Ring,
-    UnreadableRing,
-    read_ring,
-)
+from compile_safe_log._recorder.ring.layout import BEAT_SECONDS
+from compile_safe_log._recorder.ring.reader import Ring, UnreadableRing, read_ring
+
+CLOCK_SKEW = 300.0  # another host's timestamps show silence only beyond this
+_MOST_READ_WHOLE = 1024  # rings
 
 
 class Unreadable(NamedTuple):
@@ -33,18 +34,21 @@ class Job:
     ranks: list[Process]
     unreadable: list[Unreadable]
     notes: list[str]
+    first_attempt: list[Process]  # the processes that a restart has replaced
 
     def missing(self) -> list[int]:
         present = {each.rank for each in self.ranks} | {each.rank for each in self.unreadable}
         return [rank for rank in range(self.world_size) if rank not in present]
 
 
-def read_job(run: Run, last: int) -> Job:
+def read_job(run: Run, last: int, unchanged: Iterable[Ring] = ()) -> Job:
+    """Read every ring of the run but the `unchanged` ones, which have been read before."""
+    known, skims = {ring.file.path: ring for ring in unchanged}, len(run.files) > _MOST_READ_WHOLE
     by_process: defaultdict[tuple[ProcessId, int], list[Ring]] = defaultdict(list)
     unreadable, notes, unranked = [], [], 0
     for file in run.files:
         try:
-            ring = read_ring(file, last)
+            ring = known.get(file.path) or read_ring(file, last, skims=skims)
         except UnreadableRing as error:
             unreadable.append(Unreadable(file.path, file.name.rank, str(error)))
             continue
@@ -61,15 +65,38 @@ def read_job(run: Run, last: int) -> Job:
         notes.append(f"{unranked} ring(s) are from processes that had not learnt their rank.")
     observer = processes.identify()
     everyone = [Process(rings, observer) for rings in by_process.values()]
-    ranks, world_size = _current_ranks(everyone, notes)
-    usual_time = statistics.median_high([each.beat.time for each in ranks if each.beat] or [0.0])
-    for each in ranks:
-        each.check_last_beat(usual_time)
-    return Job(run.number, time.time(), world_size, ranks, unreadable, notes)
+    heard = _outlived_sigterm(everyone, observer)
+    everyone = [Process(e.rings, observer, is_heard=True) if e in heard else e for e in everyone]
+    ranks, first_attempt, world_size = _current_ranks(everyone, notes)
+    for attempt in (ranks, first_attempt):
+        usual_time = statistics.median_high([e.beat.time for e in attempt if e.beat] or [0.0])
+        for each in attempt:
+            each.check_last_beat(usual_time)
+    return Job(run.number, time.time(), world_size, ranks, unreadable, notes, first_attempt)
 
 
-def _current_ranks(everyone: list[Process], notes: list[str]) -> tuple[list[Process], int]:
-    """Leave out workers and helpers, the parent of `mp.spawn`, and attempts before a restart."""
+def _outlived_sigterm(everyone: list[Process], observer: ProcessId) -> set[Process]:
+    """Return the processes on other hosts that still write beats after a SIGTERM."""
+    doubtful = {
+        each: each.beat.number
+        for each in everyone
+        if each.state == "terminated" and processes.is_running(each.id, observer) is None
+        if each.beat and time.time() - each.beat.time < CLOCK_SKEW
+    }
+    if doubtful:
+        time.sleep(2 * BEAT_SECONDS)
+    for each in doubtful:
+        each.look_again()
+    return {each for each, number in doubtful.items() if each.beat and each.beat.number != number}
+
+
+def _current_ranks(
+    everyone: list[Process], notes: list[str]
+) -> tuple[list[Process], list[Process], int]:
+    """Return the latest process of each rank, the first if that is another, and the world size.
+
+    Workers, helpers and the parent of `mp.spawn` are neither.
+    """
     by_pid = {(each.id.host, each.id.namespace, each.id.pid): each for each in everyone}
     by_id = {str(each.id): each for each in everyone}
     candidates, parents = [], set()
@@ -92,16 +119,15 @@ def _current_ranks(everyone: list[Process], notes: list[str]) -> tuple[list[Proc
         world_size = max(each.rank for each in candidates) + 1
     candidates.sort(key=lambda each: each.world_size == world_size)  # stable; the last one wins
     latest = {each.rank: each for each in candidates if each.rank < max(world_size, 1)}
-    earlier = {
-        each.rank
-        for each in candidates
-        if each is not latest.get(each.rank) and each not in parents
-    }
+    earlier: dict[int, Process] = {}
+    for each in sorted(candidates, key=lambda each: each.started):
+        if each is not latest.get(each.rank) and each not in parents:
+            earlier.setdefault(each.rank, each)
     if earlier:
         notes.append(
             f"Left out: earlier processes of {describe_ranks(list(earlier))}, as from a restart."
         )
-    return [latest[rank] for rank in sorted(latest)], world_size
+    return [latest[rank] for rank in sorted(latest)], [*earlier.values()], world_size
 
 
 def _works_for(child: Process, parent: Process) -> bool:

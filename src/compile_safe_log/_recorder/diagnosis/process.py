@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from compile_safe_log._ranks.identity import processes
 from compile_safe_log._ranks.identity.processes import ProcessId
-from compile_safe_log._recorder.diagnosis.places import (
+from compile_safe_log._recorder.places import (
     Activity,
     Place,
     Sighting,
@@ -16,10 +16,16 @@ from compile_safe_log._recorder.diagnosis.places import (
     leading_stack,
     sight,
 )
-from compile_safe_log._recorder.ring.beats import Beat, Count, Stack, dumped_stack
+from compile_safe_log._recorder.ring.beats import (
+    BYSTANDER,
+    Beat,
+    Count,
+    Pending,
+    Stack,
+    dumped_stack,
+)
 from compile_safe_log._recorder.ring.layout import QUIET_SECONDS
 from compile_safe_log._recorder.ring.reader import (
-    Entry,
     Ring,
     read_signs_of_life,
 )
@@ -33,7 +39,8 @@ FROZEN_SECONDS = 4.0  # the least time without a beat that means anything
 class Process:
     """What the rings of one process show. Most have one ring."""
 
-    def __init__(self, rings: list[Ring], observer: ProcessId) -> None:
+    def __init__(self, rings: list[Ring], observer: ProcessId, *, is_heard: bool = False) -> None:
+        """`is_heard` says that the process has just been seen to write a beat."""
         self.rings = rings
         latest = max(rings, key=lambda ring: ring.last_time)
         status = latest.status
@@ -56,22 +63,22 @@ class Process:
         if len(rings) > 1:
             self.entries.sort(key=lambda entry: entry.time)
         self.open_spans = [entry for entry in self.entries if entry.is_open]
-        self.state = self._state(observer)
+        self.state = self._state(is_heard or processes.is_running(self.id, observer))
         self.children: list[Process] = []
         self.beat = self._latest_beat()
         self.frozen_for = 0.0
         self.is_stopped = False
         self.spied: tuple[Stack, ...] = ()
+        self._sighted: tuple[tuple[Stack, ...], Sighting | None] = (), None
         dump = _first(ring.crash_stack for ring in rings) or dumped_stack(self.sigterm_stack)
         self.dump = dump if self.state in ("failed", "killed", "terminated") else None
 
-    def _state(self, observer: ProcessId) -> State:
+    def _state(self, is_running: bool | None) -> State:
         recorded = {ring.status["state"] for ring in self.rings}
         if "failed" in recorded and self.exit_status is None:
             return "failed"
         has_ended = "running" not in recorded or bool(recorded & {"exited", "failed"})
-        is_running = False if has_ended else processes.is_running(self.id, observer)
-        if is_running:
+        if is_running and not has_ended:
             return "running"
         if self.crash and not has_ended:
             return "killed"
@@ -83,7 +90,8 @@ class Process:
 
     def _latest_beat(self) -> Beat | None:
         beats = [ring.beat for ring in self.rings if ring.beat]
-        return max(beats, key=lambda beat: (not beat.is_last, beat.time), default=None)
+        beat = max(beats, key=lambda beat: (not beat.is_last, beat.time), default=None)
+        return beat.at_sigterm or beat if beat and self.state == "terminated" else beat
 
     def check_last_beat(self, usual_time: float) -> None:
         """The stack at a process's end shows whether it has moved on since its last beat.
@@ -93,13 +101,16 @@ class Process:
         if self.dump is None or self.beat is None:
             return
         watched = self.beat.stacks[0] if self.beat.stacks else Stack(())
-        if watched.frames == self.dump.frames:
+        # A rank that polls is at any line of its loop when another thread aborts it.
+        if watched.frames == self.dump.frames or (
+            self.is_bystander and is_nearby(watched, self.dump)
+        ):
             return
         if self.state == "terminated" and usual_time - self.beat.time >= FROZEN_SECONDS:
             self.frozen_for = usual_time - self.beat.time
         has_waited = any(sight(each).place.activity.waiting for each in (watched, self.dump))
         if self.frozen_for or has_waited or self.crash:
-            self.beat = self.beat._replace(quiet=0.0, collectives={}, stacks=())
+            self.beat = self.beat._replace(quiet=0.0, collectives={}, stacks=(), pending=())
         elif not is_nearby(watched, self.dump):
             self.beat = self.beat._replace(stacks=())
 
@@ -121,11 +132,12 @@ class Process:
         return self.state in ("failed", "terminated", "killed")
 
     @property
-    def last_entry(self) -> Entry | None:
-        return self.entries[-1] if self.entries else None
+    def is_bystander(self) -> bool:
+        """Return whether a thread other than the main one has aborted the process."""
+        return self.dump is not None and self.dump.thread == BYSTANDER
 
     def progress(self, key: int) -> tuple[int, int] | None:
-        """The epoch, and how often it has passed a span or a line. None if the ring cannot say."""
+        """The epoch, and how often it has passed a span. None if the ring cannot say."""
         count = max(ring.occurrences.get(key, 0) for ring in self.rings)
         return (self.epoch, count) if count or all(ring.is_whole for ring in self.rings) else None
 
@@ -141,14 +153,31 @@ class Process:
         return beat.collectives if beat and is_current else {}
 
     @property
+    def has_device(self) -> bool:
+        """Return whether a device runs its collectives later, so that it may block at any line."""
+        beats = (ring.beat for ring in self.rings if ring.beat)  # also one that is out of date
+        return any(count.is_exact for beat in beats for count in beat.collectives.values())
+
+    @property
+    def pending(self) -> tuple[Pending, ...]:
+        return self.beat.pending if self.beat and self.collectives else ()
+
+    @property
+    def waiting(self) -> Waiting:
+        """Return whether it waits, as it does at any line if its collective is unfinished."""
+        return Waiting.YES if self.pending else self.activity.waiting
+
+    @property
     def stacks(self) -> tuple[Stack, ...]:
         watched = self.spied or (self.beat.stacks if self.beat else ())
         return watched or ((self.dump,) if self.dump else ())
 
     @property
     def sighting(self) -> Sighting | None:
-        stack = leading_stack(self.stacks)
-        return None if stack is None else sight(stack)
+        if (stacks := self.stacks) is not self._sighted[0]:
+            stack = leading_stack(stacks)
+            self._sighted = stacks, None if stack is None else sight(stack)
+        return self._sighted[1]
 
     @property
     def place(self) -> Place | None:
@@ -165,6 +194,8 @@ class Process:
     @property
     def waits_for_one_peer(self) -> bool:
         """Or for something else that the counts of collectives do not show."""
+        if self.pending:
+            return all(each.number is None for each in self.pending)
         return self.activity.waiting == Waiting.YES and not self.activity.is_counted
 
     @property

@@ -8,15 +8,8 @@ from itertools import chain
 from compile_safe_log._ranks import formats
 from compile_safe_log._ranks.reading.runs import describe_ranks
 from compile_safe_log._recorder.diagnosis.examination import Diagnosis
-from compile_safe_log._recorder.diagnosis.findings import excuse
+from compile_safe_log._recorder.diagnosis.findings import excuse, first_failure
 from compile_safe_log._recorder.diagnosis.job import Job
-from compile_safe_log._recorder.diagnosis.places import (
-    LOADING,
-    Waiting,
-    is_users,
-    leading_stack,
-    program_depths,
-)
 from compile_safe_log._recorder.diagnosis.process import Process
 from compile_safe_log._recorder.diagnosis.wording import (
     duration,
@@ -25,6 +18,13 @@ from compile_safe_log._recorder.diagnosis.wording import (
     where,
     who,
     whole_seconds,
+)
+from compile_safe_log._recorder.places import (
+    LOADING,
+    Waiting,
+    is_users,
+    leading_stack,
+    program_depths,
 )
 from compile_safe_log._recorder.ring.beats import Stack
 from compile_safe_log._recorder.ring.reader import Entry
@@ -55,7 +55,7 @@ def _groups(diagnosis: Diagnosis, key: Callable[[Process], object]) -> list[list
 
     def order(ranks: list[Process]) -> tuple[int, ...]:
         named = min(first_named.get(each.rank, len(diagnosis.findings)) for each in ranks)
-        return named, ranks[0].activity.waiting, len(ranks)
+        return named, ranks[0].waiting, len(ranks)
 
     return sorted(group(diagnosis.job.ranks, key), key=order)
 
@@ -137,11 +137,17 @@ def _sentence(text: str) -> str:
     return printable(f"{text[0].upper()}{text[1:]}.")
 
 
-def as_text(diagnosis: Diagnosis) -> Iterator[str]:
-    job = diagnosis.job
+def headlines(diagnosis: Diagnosis) -> Iterator[str]:
+    """Yield the findings, and then where the ranks are."""
     messages = [finding.message for finding in diagnosis.findings] or [_summary(diagnosis)]
     yield from _limited([[_sentence(message)] for message in messages], "findings")
     yield from _limited([[_sentence(text)] for _, text in _places(diagnosis)], "places")
+    yield from map(_sentence, first_failure(diagnosis.job))
+
+
+def as_text(diagnosis: Diagnosis) -> Iterator[str]:
+    job = diagnosis.job
+    yield from headlines(diagnosis)
     yield from ("", f"Run {job.run}, world size {job.world_size}.")
     groups = _groups(diagnosis, Process.position)
     yield from _limited([chain([""], _group_lines(job, ranks)) for ranks in groups], "groups")
@@ -236,6 +242,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, object]:
                 "exit_status": each.exit_status,
                 "crash": each.crash or None,
                 "collectives": {name: count.started for name, count in each.collectives.items()},
+                "pending": [pending._asdict() for pending in each.pending],
                 "threads": [
                     {"name": stack.thread, "stack": stack_numbers[stack.frames]}
                     for stack in each.stacks
@@ -246,7 +253,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, object]:
             for each in job.ranks
         ],
         "unreadable": [each._asdict() for each in job.unreadable],
-        "notes": job.notes,
+        "notes": [*map(_sentence, first_failure(job)), *job.notes],
     }
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from compile_safe_log._ranks.reading.runs import describe_ranks
-from compile_safe_log._recorder.diagnosis.places import Sighting, Waiting
 from compile_safe_log._recorder.diagnosis.process import Process
+from compile_safe_log._recorder.places import Sighting, Waiting
 
 
 class Finding(NamedTuple):

@@ -14,6 +14,8 @@ from compile_safe_log._recorder.ring import layout
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)$', re.MULTILINE)
 _DUMPED_CHARACTER = re.compile(r"\\(?:x([89a-f][0-9a-f])|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
+BYSTANDER = "main, while another thread aborted"
+
 
 class Frame(NamedTuple):
     file: str
@@ -37,6 +39,39 @@ class Count(NamedTuple):
     is_exact: bool  # sends and receives are not in it
 
 
+class Pending(NamedTuple):
+    """The oldest operation of a process group that PyTorch's own recorder shows as unfinished."""
+
+    group: str
+    number: int | None  # None for a send or a receive
+    kind: str
+
+
+class Waits(NamedTuple):
+    """The share of its time for which a rank has waited."""
+
+    thirds: tuple[float, ...]  # in each third of the time that was sampled
+    typical: float  # between two collectives, where a long pause counts no more than a short one
+
+    @property
+    def share(self) -> float:
+        return sum(self.thirds) / 3
+
+
+class Spot(NamedTuple):
+    line: Frame
+    task: str | None
+    span: str
+
+
+class Pace(NamedTuple):
+    seconds: float
+    samples: int
+    waits: tuple[Waits, Waits]  # in collectives, and then also in calls that may wait for a device
+    pipelined: float  # the share of time in sends, receives and pipeline schedules
+    spots: dict[Spot, float]  # where it does most of its own work, with the share of its time
+
+
 class Beat(NamedTuple):
     number: int
     time: float
@@ -46,11 +81,15 @@ class Beat(NamedTuple):
     collectives: dict[str, Count]  # by process group
     stacks: tuple[Stack, ...]  # the main thread's is first
     is_last: bool  # written at the exit or the failure
+    pending: tuple[Pending, ...]
+    pace: Pace | None
+    sees_crashes: bool  # the program has not taken `faulthandler` over
+    at_sigterm: Beat | None  # the last one before a SIGTERM
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _shared(value: Any) -> Any:
-    """One copy of what many ranks have in common."""
+    """Return one shared copy of a value that many ranks have in common."""
     return value
 
 
@@ -61,7 +100,7 @@ def frames_of(rows: Any) -> Frames:
 
 
 def read_beat(data: bytes) -> Beat | None:
-    """The later of the watch's two blocks that is whole."""
+    """Return the later of the watch's two blocks that is whole."""
     blocks = data[: layout.WATCH_SIZE], data[layout.WATCH_SIZE :]
     # The number is little-endian, and follows the checksum.
     for block in sorted(blocks, key=lambda block: block[11:3:-1], reverse=True):
@@ -70,7 +109,15 @@ def read_beat(data: bytes) -> Beat | None:
             end = layout.WATCH_TEXT_AT + length
             if layout.CHECKSUM.unpack_from(block)[0] == crc32(block[layout.CHECKSUM.size : end]):
                 return _beat(number, time, json.loads(block[layout.WATCH_TEXT_AT : end]))
-        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error):
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            RecursionError,
+            TypeError,
+            ValueError,
+            struct.error,
+        ):
             continue
     return None
 
@@ -82,7 +129,25 @@ def _beat(number: int, time: float, seen: dict[str, Any]) -> Beat:
     }
     stacks = tuple(_shared(_stack(**thread)) for thread in seen["threads"])
     numbers = int(seen["changes"]), float(seen["quiet"]), float(seen["usual"])
-    return Beat(number, time, *numbers, counts, stacks, bool(seen["last"]))
+    pending = tuple(
+        _shared(Pending(str(group), None if nth is None else int(nth), str(kind)))
+        for group, nth, kind in seen.get("pending", ())
+    )
+    pace = _pace(**seen["pace"]) if seen.get("pace") else None
+    earlier = _beat(number, time, seen["at_sigterm"]) if seen.get("at_sigterm") else None
+    is_last, sees_crashes = bool(seen["last"]), bool(seen.get("sees_crashes"))
+    return Beat(
+        number, time, *numbers, counts, stacks, is_last, pending, pace, sees_crashes, earlier
+    )
+
+
+def _pace(seconds: Any, samples: Any, waits: Any, pipelined: Any, spots: Any, **_: Any) -> Pace:
+    sure, maybe = (Waits(tuple(map(float, (a, b, c))), float(mean)) for (a, b, c), mean in waits)
+    shares = {
+        _shared(Spot(frames_of([line])[0], task and str(task), str(span))): float(share)
+        for line, task, span, share in spots
+    }
+    return Pace(float(seconds), max(int(samples), 1), (sure, maybe), float(pipelined), shares)
 
 
 def _stack(name: Any, frames: Any, held: Any, stayed: Any, calls: Any = None, **_: Any) -> Stack:
@@ -94,13 +159,20 @@ def _stack(name: Any, frames: Any, held: Any, stayed: Any, calls: Any = None, **
 
 @functools.lru_cache(maxsize=64)
 def dumped_stack(text: str) -> Stack | None:
-    """From `faulthandler`'s text: the thread that got the signal, or else the main one."""
-    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text, flags=re.MULTILINE)[1:]
+    """Return the stack in `faulthandler`'s text that got the last signal, or else the main one.
+
+    An abort in another thread, as by a watchdog, gives the main one's stack, named `BYSTANDER`.
+    """
+    # Python 3.14 adds "Current thread's C stack trace", which is no thread.
+    heads = r"^(?=Current thread 0x|Thread 0x|Stack \()"
+    threads = re.split(heads, text, flags=re.MULTILINE)[1:]
     if not threads:
         return None
-    thread = next((each for each in threads if not each.startswith("Thread")), threads[-1])
+    thread = next((each for each in threads[::-1] if not each.startswith("Thread")), threads[-1])
+    is_bystander = text.startswith("Fatal Python error: Aborted") and threads[-1][0] == "T"
+    thread = threads[-1] if is_bystander else thread
     thread = _DUMPED_CHARACTER.sub(lambda found: chr(int(found[found.lastindex or 0], 16)), thread)
     rows = [
         (file, line.strip("?") or 0, name) for file, line, name in _DUMPED_FRAME.findall(thread)
     ]
-    return Stack(frames_of(reversed(rows))) if rows else None
+    return Stack(frames_of(reversed(rows)), BYSTANDER * is_bystander) if rows else None

@@ -38,6 +38,7 @@ NAME_LIMIT = 160
 
 IS_SPAN = 1
 IS_CUT = 2
+COMPILER = "<compile>"  # stands for the file of an entry that tells of a compilation, with line 0
 
 # The watch writes to two blocks in turn, so that one is always whole: CHECKSUM, BEAT and JSON.
 BEAT = struct.Struct("<QdI")  # number, time, length of the text

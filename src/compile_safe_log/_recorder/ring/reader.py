@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import json
+import operator
 import re
 import struct
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -22,7 +24,10 @@ from compile_safe_log._settings.recorder import check_world_size
 _SLOT = struct.Struct(
     "<" + "".join(part.format[1:] for part in (layout.END, layout.CHECKSUM, layout.ENTRY))
 )
+_OUTLINE = "I12xQ28xI4xH450x"  # of a slot: its end's checksum, sequence, key and flags
+_SKIMMED = 100  # the latest entries that a skim checks
 _EMPTY = _SLOT.unpack(bytes(_SLOT.size))
+COMPILATION = crc32(f"log {layout.COMPILER}:0".encode())  # the key of such an entry
 _LATEST_TIME = 2.5e11  # the year 9892, which can still be printed
 _NUMBER = (int, type(None))
 _TEXT = (str, type(None))
@@ -40,6 +45,8 @@ _STATUS_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 _OPTIONAL_STATUS_TYPES = {"started_by": _TEXT, "exit_status": _NUMBER, "thread_failure": _TEXT}
 _MOST_CRASH_BYTES = 1 << 20
+# The fields of a slot after its sequence number. Naming the tuples would double the time to read.
+_OFFSET, _TIME, _ENDED, _COUNT, _EPOCH, _KEY, _IS_SPAN = range(1, 8)
 
 
 class UnreadableRing(Exception):
@@ -69,7 +76,7 @@ class Ring:
     activity: int
     forgotten: int
     entries: list[Entry]  # the last ones, the open ones, and the last of each kind; oldest first
-    occurrences: dict[int, int]  # by key
+    occurrences: dict[int, int]  # of spans, by key
     is_whole: bool  # nothing is overwritten or damaged, so an absent key never happened
     last_time: float
     usual_pause: float  # the longest time without an entry that has occurred twice
@@ -93,7 +100,8 @@ def read_signs_of_life(ring: Ring) -> tuple[int, Beat | None]:
         return -1, None
 
 
-def read_ring(file: StoredFile, last: int) -> Ring:
+def read_ring(file: StoredFile, last: int, *, skims: bool = False) -> Ring:
+    """Read a ring. If it `skims`, old entries that no evidence rests on are not checked."""
     try:
         with file.open() as stream:
             capacity = _capacity(stream.read(layout.PREFIX.size))
@@ -109,27 +117,21 @@ def read_ring(file: StoredFile, last: int) -> Ring:
         check_world_size(status["rank"], status["world_size"])
     except ValueError as error:
         raise UnreadableRing(f"is refused. {error}".rstrip(".")) from None
-    slots, torn = _whole_slots(data)
+    offsets = range(layout.KEPT_AT, len(data) - SLOT_SIZE + 1, SLOT_SIZE)
+    slots, torn = _whole_slots(data, _telling(data, offsets, last) if skims else offsets)
     damage = [f"has {torn} torn {'entry' if torn == 1 else 'entries'}, skipped"] if torn else []
     if len(data) < size:
         damage.append("is cut short")
 
     epoch = status["epoch"]
-    occurrences: dict[int, int] = {}
-    times, chosen = [], set(range(max(0, len(slots) - last), len(slots)))
-    last_of_kind = {}
-    for index, (_, _, time, ended, count, its_epoch, key, is_span) in enumerate(slots):
-        times.append(time)
-        last_of_kind[is_span] = index
-        if its_epoch >= epoch and count:
-            occurrences[key] = count
-        if ended:
-            times.append(ended)
-        elif is_span and its_epoch >= epoch:
-            chosen.add(index)
-    chosen.update(last_of_kind.values())
-    times.sort()
-    pauses = sorted([later - earlier for earlier, later in itertools.pairwise(times)])
+    spans = [slot for slot in slots if slot[_IS_SPAN]]
+    current = [slot for slot in spans if slot[_EPOCH] >= epoch]
+    chosen = {*slots[-last:], *spans[-1:], *[slot for slot in current if not slot[_ENDED]]}
+    chosen.update([slot for slot in slots if slot[_KEY] == COMPILATION][-1:])
+    chosen.update([slot for slot in slots if not slot[_IS_SPAN]][-1:])
+    occurrences = {slot[_KEY]: slot[_COUNT] for slot in current if slot[_COUNT]}
+    times = sorted([slot[_TIME] for slot in slots] + [s[_ENDED] for s in spans if s[_ENDED]])
+    pauses = sorted(map(operator.sub, times[1:], times))
     stack = data[layout.STACK_AT : layout.KEPT_AT].rstrip(b"\0").decode("ascii", "replace")
     return Ring(
         file=file,
@@ -137,9 +139,9 @@ def read_ring(file: StoredFile, last: int) -> Ring:
         process=process,
         activity=layout.COUNTER.unpack_from(data, layout.ACTIVITY_AT)[0],
         forgotten=layout.COUNTER.unpack_from(data, layout.FORGOTTEN_AT)[0],
-        entries=[_entry(data, slots[index][1], epoch) for index in sorted(chosen)],
-        occurrences=occurrences,
-        is_whole=not damage and (not slots or slots[-1][0] == len(slots) - 1),
+        entries=[_entry(data, slot[_OFFSET], epoch) for slot in sorted(chosen)],
+        occurrences=_shared_table(frozenset(occurrences.items())),
+        is_whole=not damage and (not slots or slots[-1][0] < (capacity if skims else len(slots))),
         last_time=max([status["started"], *times[-1:]]),
         usual_pause=pauses[-2] if len(pauses) > 1 else 0.0,
         sigterm_stack=sys.intern(stack) if stack.startswith("Stack (most recent") else "",
@@ -149,6 +151,12 @@ def read_ring(file: StoredFile, last: int) -> Ring:
         crash=found[1] if (found := re.match("Fatal Python error: (.{1,100})", crash)) else "",
         crash_stack=dumped_stack(crash),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_table(items: frozenset[tuple[int, int]]) -> dict[int, int]:
+    """Return one shared copy of a table that may be large, and that most ranks have alike."""
+    return dict(items)
 
 
 def _capacity(data: bytes) -> int:
@@ -184,38 +192,38 @@ def _status(data: bytes) -> tuple[dict[str, Any], ProcessId]:
     raise UnreadableRing("is damaged: both copies of its header are unreadable")
 
 
-def _whole_slots(
-    data: bytes,
-) -> tuple[list[tuple[int, int, float, float, int, int, int, int]], int]:
-    """The slots that pass their checksums, in order, and the number that do not.
+def _telling(data: bytes, offsets: range, last: int) -> list[int]:
+    """Return the offsets of the latest entries, the open spans, and the last of each key."""
+    fields = struct.unpack_from("<" + _OUTLINE * len(offsets), memoryview(data)[layout.KEPT_AT :])
+    ends, sequences, keys, flags = (fields[start::4] for start in range(4))
+    order = sorted(range(len(offsets)), key=sequences.__getitem__)
+    order = [n for n in order if sequences[n] or keys[n]]  # the others are empty
+    chosen = {*order[-max(last, _SKIMMED) :], *{keys[n]: n for n in order}.values()}
+    chosen.update(n for n in order if flags[n] & IS_SPAN and not ends[n])
+    return [offsets[n] for n in sorted(chosen)]
+
+
+def _whole_slots(data: bytes, offsets: Iterable[int]) -> tuple[list[tuple[Any, ...]], int]:
+    """Return the slots that pass their checksums, in order, and the number that do not.
 
     This runs for every entry of every rank, so it decodes no text.
     """
     slots, torn = {}, 0
-    for offset in range(layout.KEPT_AT, len(data) - SLOT_SIZE + 1, SLOT_SIZE):
-        fields = _SLOT.unpack_from(data, offset)
+    for at in offsets:
+        fields = _SLOT.unpack_from(data, at)
         end_sum, ended, checksum, sequence, time, _, count, epoch, key, _, flags, length = fields
         if (
-            crc32(data[offset + ENTRY_AT : offset + TEXT_AT + length]) == checksum
-            and 0 <= time < _LATEST_TIME
-            and (not (end_sum or ended) or crc32(layout.TIME.pack(ended)) == end_sum)
-            and 0 <= ended < _LATEST_TIME
+            crc32(data[at + ENTRY_AT : at + TEXT_AT + length]) == checksum
+            and 0.0 <= time < _LATEST_TIME
+            and (not (end_sum or ended) or crc32(data[at + 4 : at + 12]) == end_sum)
+            and 0.0 <= ended < _LATEST_TIME
         ):
             # A span that was being moved to a kept slot is in both places. The kept one is first.
-            if offset < RING_AT or sequence not in slots:
-                slots[sequence] = (
-                    sequence,
-                    offset,
-                    time,
-                    ended,
-                    count,
-                    epoch,
-                    key,
-                    flags & IS_SPAN,
-                )
+            if at < RING_AT or sequence not in slots:
+                slots[sequence] = sequence, at, time, ended, count, epoch, key, flags & IS_SPAN
         elif fields != _EMPTY:
             torn += 1
-    return sorted(slots.values()), torn
+    return [*map(slots.__getitem__, sorted(slots))], torn
 
 
 def _entry(data: bytes, offset: int, current_epoch: int) -> Entry:

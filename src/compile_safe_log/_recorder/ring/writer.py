@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 from collections import OrderedDict
+from itertools import islice
 from zlib import crc32
 
 from compile_safe_log._ranks.writing.folder import OwnFile
@@ -101,7 +102,7 @@ class RingWriter:
 
     def write_status(self, status: dict[str, object]) -> None:
         _put_status(self._map, status)
-        self._note_activity()
+        self.note_activity()
 
     def append(
         self,
@@ -134,12 +135,20 @@ class RingWriter:
         entry += text
         slot = _NOT_ENDED + CHECKSUM.pack(crc32(entry)) + entry
         self._map[offset : offset + len(slot)] = slot
-        self._note_activity()
+        self.note_activity()
 
     def progress(self) -> tuple[int, int]:
         return self._activity, self._activity - self.asides
 
-    def _note_activity(self) -> None:
+    def innermost_span(self) -> str:
+        """Return the name of the latest span that is open. It needs no lock, and may be stale."""
+        for span_id, offset in [*islice(reversed(self._open.items()), 8)]:
+            if span_id not in self._loose:
+                text = self._map[offset + layout.TEXT_AT : offset + SLOT_SIZE]
+                return text.partition(b"\0")[0].decode(errors="ignore")
+        return ""
+
+    def note_activity(self) -> None:
         self._activity += 1
         COUNTER.pack_into(self._map, ACTIVITY_AT, self._activity)
 
@@ -175,7 +184,7 @@ class RingWriter:
         if offset is None:
             return False
         self._map[offset : offset + END.size] = END.pack(crc32(TIME.pack(time)), time)
-        self._note_activity()
+        self.note_activity()
         return True
 
     def abandon_open_spans(self) -> None:

@@ -61,10 +61,16 @@ class _Claim:
         self._handlers = [*map(_handler_address, signals)]
         self._took_effect = self._handlers != before
 
+    def holds(self) -> bool:
+        return self._destination() is not None and self._has_handlers()
+
+    def _has_handlers(self) -> bool:
+        return self._took_effect and self._handlers == [*map(_handler_address, self._signals)]
+
     def release(self) -> None:
         if (destination := self._destination()) is None:
             return
-        if self._took_effect and self._handlers == [*map(_handler_address, self._signals)]:
+        if self._has_handlers():
             self._undo()
         else:  # the later handler may still call this one, in a child that has no ring
             with open(os.devnull, "wb") as nowhere:
@@ -102,6 +108,11 @@ class _Witness:
         self._owner = self._crash = self._sigterm = None
         if _signal.signal == self._set_handler_underneath:
             _signal.signal, self._is_wrapping = self._set_handler, False
+
+    @property
+    def sees_crashes(self) -> bool:
+        """Return whether a crash would leave its stacks in the ring, not the program's file."""
+        return self._crash is not None and self._crash.holds()
 
     def _claim_sigterm(self) -> None:
         number = signal.SIGTERM

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import gc
 import sys
 import threading
@@ -13,10 +14,10 @@ from typing import Any
 from compile_safe_log._recorder.ring.layout import MOST_FRAMES
 
 # A method written in C has no frame, so only the line's bytecode shows `work.wait()`.
-_BLOCKING_METHODS = ("wait", "synchronize", "item", "tolist", "cpu")
+_BLOCKING_METHODS = ("wait", "synchronize", "item", "tolist", "cpu", "to", "cuda")
 
 
-def _current_frames() -> dict[int, FrameType]:
+def current_frames() -> dict[int, FrameType]:
     # Python 3.11 can deadlock if it collects garbage in the middle of this call.
     pauses_collector = sys.version_info[:2] == (3, 11) and gc.isenabled()
     if pauses_collector:
@@ -33,17 +34,22 @@ def _walk(innermost: FrameType) -> list[tuple[str, int, str]]:
     return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
 
 
-def _blocking_method(code: CodeType, offset: int) -> str | None:
-    """The last attribute that was loaded before `offset`, if it is a method that may block."""
-    if not any(name in code.co_names for name in _BLOCKING_METHODS):
-        return None
-    name = None
-    for instruction in dis.get_instructions(code):
-        if instruction.offset > offset:
-            break
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "POP_TOP"):
-            name = instruction.argval
-    return name if name in _BLOCKING_METHODS else None
+def blocking_method(code: CodeType, offset: int) -> str | None:
+    """Return the name of the method that is being called at `offset`, if it may block."""
+    return next((name for name, offsets in _blocking_calls(code) if offset in offsets), None)
+
+
+@functools.lru_cache(maxsize=256)
+def _blocking_calls(code: CodeType) -> list[tuple[str, range]]:
+    """Return each call that may block, with the offsets from its load to its call."""
+    calls, loaded = [], None
+    for each in dis.get_instructions(code) if {*code.co_names} & {*_BLOCKING_METHODS} else ():
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _BLOCKING_METHODS:
+            loaded = each
+        elif loaded and each.opname.startswith("CALL"):
+            calls.append((loaded.argval, range(loaded.offset, each.offset + 1)))
+            loaded = None
+    return calls
 
 
 class Sampler:
@@ -59,7 +65,7 @@ class Sampler:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         stacks = {
             ident: (_walk(frame), frame.f_code, frame.f_lasti)
-            for ident, frame in _current_frames().items()
+            for ident, frame in current_frames().items()
             if frame.f_globals.get("__package__") != __package__  # not a watch
         }
         earlier, self._earlier, threads = self._earlier, {}, []
@@ -79,7 +85,7 @@ class Sampler:
                     "frames": frames[-MOST_FRAMES:],
                     "held": [round(now - time) for time in at_line[-MOST_FRAMES:]],
                     "stayed": [round(now - time) for time in in_function[-MOST_FRAMES:]],
-                    "calls": _blocking_method(code, offset),
+                    "calls": blocking_method(code, offset),
                 }
             )
         return threads

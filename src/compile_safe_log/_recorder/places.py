@@ -14,7 +14,7 @@ from compile_safe_log._recorder.ring.beats import Frame, Frames, Stack
 _MACHINERY = re.compile(
     r"^<(?!string>|stdin>)|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|/compile_safe_log/"
     r"|-packages/(torch|wrapt)/|/bin/compile-safe-log$|/c[a-z0-9]{51}\.py$"
-    r"|/torch/(_\w+|autograd|cuda|distributed|fx|multiprocessing|nn|optim|serialization|utils)\b"
+    r"|/torch/(_\w+|amp|autograd|cuda|distributed|fx|multiprocessing|nn|optim|serialization|utils)\b"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 
@@ -24,15 +24,21 @@ _UNCOUNTED = re.compile(
     r"i?send|i?recv|batch_isend|monitored_barrier|init_process_group|new_(sub)?group|split_group"
 )
 # These compute, and also communicate or wait for a device that does.
-_MAY_WAIT = re.compile(r"/torch/(autograd/graph|cuda/|distributed/|nn/parallel/)")
+_MAY_WAIT = re.compile(
+    r"/torch/(autograd/graph|cuda/|distributed/|nn/parallel/|_tensor(_str)?\.py)"
+)
+_OUR_READS = re.compile(r"/compile_safe_log/_(dynamo|plan)/")  # of tensors that are to be logged
+_PIPELINE = re.compile(r"/(distributed/pipelining|pipeline_parallel|deepspeed/runtime/pipe)/")
 _GRAPH = re.compile(
     r"^<eval_with_key>|/torch/(_functorch/_aot_autograd/runtime_wrappers|_inductor/output_code)\.py"
 )
 _COMPILER = re.compile(r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile))\.py")
 _SAVING = re.compile(r"/torch/(serialization\.py|distributed/checkpoint/)|/safetensors/")
 _SAVING_NAME = re.compile(
-    r"(save|write|load)_?\w*(checkpoint|ckpt|snapshot|pretrained)|save_(model|state)|^checkpoint$"
+    r"(?<![a-z])(save|write|load)_?\w*(checkpoint|ckpt|snapshot|pretrained)|save_(model|state)"
 )
+_EVALUATING_NAME = re.compile(r"(^|_)(eval|evaluate|evaluation|validate|validation)(_|$)")
+POLLING_NAME = re.compile(r"(^|_)(wait|poll|barrier)(_|$)")
 _STEADY_SECONDS = 3.0
 
 COMPILING = "compiling"
@@ -72,8 +78,27 @@ class Sighting(NamedTuple):
     seconds: float | None
 
 
+def is_evaluation(frame: Frame) -> bool:
+    return bool(_EVALUATING_NAME.search(frame.function)) and not _is_machinery(frame.file)
+
+
+def is_pipeline(frame: Frame) -> bool:
+    return bool(_PIPELINE.search(frame.file))
+
+
+def shows_task(frame: Frame) -> bool:
+    """Return whether a frame says what the rank is doing, however far out it is."""
+    is_named = _SAVING_NAME.search(frame.function) or _COMPILER.search(frame.file)
+    return bool(is_named) or is_evaluation(frame) or is_pipeline(frame)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_machinery(file: str) -> bool:
+    return bool(_MACHINERY.search(file))
+
+
 def is_users(frame: Frame) -> bool:
-    return not _MACHINERY.search(frame.file) and not _INSTALLED.search(frame.file)
+    return not _is_machinery(frame.file) and not _INSTALLED.search(frame.file)
 
 
 def short(frame: Frame) -> Frame:
@@ -90,7 +115,7 @@ def program_depths(frames: Frames) -> tuple[int, ...]:
         if frame.function == "_bootstrap" and frame.file.endswith("/multiprocessing/process.py")
     ]
     depths = range(max(starts, default=0), len(frames))
-    return tuple(depth for depth in depths if not _MACHINERY.search(frames[depth].file))
+    return tuple(depth for depth in depths if not _is_machinery(frames[depth].file))
 
 
 def leading_stack(stacks: Sequence[Stack]) -> Stack | None:
@@ -154,10 +179,10 @@ def _activity(frames: Frames, calls: str | None) -> Activity:
         return Activity(Waiting.YES, "wait()", graph=graph)
     if inside and _MAY_WAIT.search(inside[-1].file):
         return Activity(Waiting.MAYBE, _entry_point(inside), graph=graph)
-    if calls and not inside:
+    if calls and (not inside or "/torch/" in inside[-1].file):
         return Activity(Waiting.MAYBE, f"{calls}()", graph=graph)
-    in_graph = any(_GRAPH.search(frame.file) for frame in inside)
-    return Activity(Waiting.MAYBE if in_graph else Waiting.NO, graph=graph)
+    uses_device = any(_GRAPH.search(each.file) or _OUR_READS.search(each.file) for each in inside)
+    return Activity(Waiting.MAYBE if uses_device else Waiting.NO, graph=graph)
 
 
 def _entry_point(inside: Frames) -> str:
@@ -189,11 +214,11 @@ def _graph(frames: Frames) -> str | None:
     for frame in reversed(frames[:start]):
         if frame.function == "_engine_run_backward":
             return BACKWARD
-        if not _MACHINERY.search(frame.file):
+        if not _is_machinery(frame.file):
             break
     wrappers = [d for d in range(1, start) if frames[d].file.endswith("/_dynamo/eval_frame.py")]
     if not wrappers:
         return None  # a traced or exported module, which defers nothing
     callers = reversed(frames[: wrappers[-1]])
-    compiled = next((short(each) for each in callers if not _MACHINERY.search(each.file)), None)
+    compiled = next((short(each) for each in callers if not _is_machinery(each.file)), None)
     return "a module" if compiled is None else f"{compiled.function} ({compiled.file})"
