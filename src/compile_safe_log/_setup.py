@@ -51,6 +51,7 @@ def setup_logging(
     max_bytes: int | str | None = None,
     backup_count: int | None = None,
     flight_recorder: int | bool | None = None,
+    hang_after: float | str | None = None,
     capture_output: bool | None = None,
     all_ranks_level: int | str | None = None,
     all_ranks_loggers: str | Iterable[str] | None = None,
@@ -75,6 +76,8 @@ def setup_logging(
         backup_count: How many full files each process keeps. Default: all.
         flight_recorder: How many of each rank's last records to keep for `diagnose`; True for
             2,000. Default: off.
+        hang_after: With the recorder on, one rank says what is wrong once the job has stood still
+            for this long, such as 90 or "10min"; 0 or "off" for never. Default: 300 seconds.
         capture_output: Treat stdout, stderr and warnings, from Python and from C, as records: they
             reach the files, and the console of `console_ranks` only. Default: off.
         all_ranks_level: Show this level and above on the console from every rank.
@@ -91,6 +94,7 @@ def setup_logging(
         max_bytes=max_bytes,
         backup_count=backup_count,
         flight_recorder=flight_recorder,
+        hang_after=hang_after,
         capture_output=capture_output,
         all_ranks_level=all_ranks_level,
         all_ranks_loggers=all_ranks_loggers,
@@ -128,6 +132,9 @@ def _apply(settings: LoggingSettings) -> None:
     _router.sinks = tuple(sink for sink in (new.recorder, new.files) if sink is not None)
     if new.files and new.recorder:
         new.files._on_restore = new.recorder._restore
+    if new.recorder:
+        new.recorder._announcer.files = new.files
+        new.recorder._announcer.hang_after = settings.hang_after
     _router.install()
     logging.root.setLevel(settings.level)
     _current = new
@@ -243,6 +250,7 @@ def _recorder_for(settings: LoggingSettings, old: _Setup | None) -> FlightRecord
         settings.log_dir,
         settings.flight_recorder,
         run_id=settings.run_id,
+        hang_after=settings.hang_after,
     )
     # dictConfig closes every handler, and a death after that must still show as one.
     recorder._stays_open = True

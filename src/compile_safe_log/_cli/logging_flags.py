@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
     "max_bytes": ("--log-max-bytes", "SIZE", "start a new file at this size, such as 100MB"),
     "backup_count": ("--log-backup-count", "N", "full files to keep per process (default: all)"),
     "flight_recorder": ("--flight-recorder", "N", "keep the last N records for diagnose, or `on`"),
+    "hang_after": ("--hang-after", "SECONDS", "report a hang after this long (300), or `off`"),
     "capture_output": ("--capture-output", None, "send stdout, stderr and warnings to the files"),
     "all_ranks_level": ("--all-ranks-level", "LEVEL", "show this level and above from every rank"),
     "all_ranks_loggers": ("--all-ranks-loggers", "NAMES", "show these loggers from every rank"),

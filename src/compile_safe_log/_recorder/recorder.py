@@ -20,6 +20,7 @@ from compile_safe_log._ranks.identity import launchers, lifetime, placement, pro
 from compile_safe_log._ranks.identity.launchers import Placement
 from compile_safe_log._ranks.writing.folder import Folder, OwnFile, unusable
 from compile_safe_log._ranks.writing.quick_handler import QuickHandler
+from compile_safe_log._recorder.announcer import Announcer
 from compile_safe_log._recorder.lineage import lineage
 from compile_safe_log._recorder.places import POLLING_NAME
 from compile_safe_log._recorder.ring.layout import COMPILER, NAME_LIMIT
@@ -91,6 +92,7 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
     """Keep the last `capacity` log records and spans in `log_dir`, even through a SIGKILL.
 
     `compile-safe-log diagnose` reads the files. Text beyond 448 bytes an entry is cut and marked.
+    Once the job has stood still for `hang_after` seconds, one rank says what is wrong.
     """
 
     def __init__(
@@ -99,10 +101,13 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
         capacity: int = settings.DEFAULT_CAPACITY,
         *,
         run_id: str | None = None,
+        hang_after: float | str | None = None,
     ) -> None:
         directory = settings.parse_directory("log_dir", log_dir)
         self._capacity = settings.parse_capacity("capacity", capacity)
+        after = settings.resolve_one("hang_after", hang_after)
         self._folder = Folder(directory, run_id)
+        self._announcer = Announcer(self._folder, after)
         self._epoch = self._next_id = 0
         self._sites: dict[object, _Site] = {}
         self._stays_open = False
@@ -377,6 +382,7 @@ class FlightRecorder(QuickHandler, lifetime.Listener):
         """The mapping is shared with the parent, so the child starts a ring of its own."""
         if self._watch is not None:
             self._watch.abandon()
+        self._announcer.is_busy = False
         self._detach()
         self._start_afresh()
 
@@ -408,6 +414,7 @@ def _after_beat(reference: weakref.ref[FlightRecorder], quiet: float) -> None:
     if (recorder := reference()) is not None and hasattr(recorder, "lock"):
         recorder._restore(only_if_wanted=True)
         recorder._follow_rank()
+        recorder._announcer.after_beat(quiet)
 
 
 def _cut(text: str, most_bytes: int) -> str:

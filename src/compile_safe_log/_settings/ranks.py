@@ -26,6 +26,7 @@ RanksLike = str | int | Iterable[int | str]
 
 DEFAULT_CAPACITY = 2000
 MAX_CAPACITY = 1_000_000
+DEFAULT_HANG_AFTER = 300.0
 MAX_RANK_ITEMS = 100_000  # in a list; a range is one item
 
 # Set by the package for its own child processes, not by users.
@@ -256,6 +257,17 @@ def parse_seconds(name: str, value: object) -> float:
     return seconds
 
 
+def _parse_hang_after(name: str, value: object) -> float:
+    """Return seconds, or 0 for never. "1" is a second, and "on" is the default."""
+    word = unquote(str(value)).lower()
+    if (seconds := _scaled(word, {"": 1, **_UNITS_OF_TIME})) is not None:
+        return seconds
+    with contextlib.suppress(SettingError):
+        is_on = word not in ("none", "never", "inf") and parse_switch(name, word)
+        return DEFAULT_HANG_AFTER * is_on
+    raise SettingError(f'{name}={value!r} is not a duration. Use seconds, "90s", "5min" or "off".')
+
+
 def parse_moment(name: str, text: str, now: float) -> float:
     """Seconds since 1970, from a time as the logs show it or from how long ago it was."""
     word = unquote(text).lower().removesuffix("ago").strip()
@@ -311,6 +323,7 @@ class LoggingSettings(NamedTuple):
     max_bytes: int
     backup_count: int | None
     flight_recorder: int
+    hang_after: float
     capture_output: bool
     all_ranks_level: int | None
     all_ranks_loggers: tuple[str, ...]
@@ -335,6 +348,7 @@ OPTIONS = {
     "max_bytes": Option("COMPILE_SAFE_LOG_MAX_BYTES", parse_size, 0),
     "backup_count": Option("COMPILE_SAFE_LOG_BACKUP_COUNT", parse_count, None),
     "flight_recorder": Option("COMPILE_SAFE_LOG_FLIGHT_RECORDER", _parse_flight_recorder, 0),
+    "hang_after": Option("COMPILE_SAFE_LOG_HANG_AFTER", _parse_hang_after, True),
     "capture_output": Option("COMPILE_SAFE_LOG_CAPTURE_OUTPUT", _parse_on_or_off, False),
     "all_ranks_level": Option("COMPILE_SAFE_LOG_ALL_RANKS_LEVEL", parse_optional_level, None),
     "all_ranks_loggers": Option("COMPILE_SAFE_LOG_ALL_RANKS_LOGGERS", parse_loggers, ""),
