@@ -12,7 +12,10 @@ def test_a_stuck_data_loader_worker_under_ddp(tmp_path):
     assert others.startswith("ranks 1-2 have been in backward (train.py:")
 
 
-def test_a_segfault(tmp_path):
-    outcome = drill.run(tmp_path, "segfault", 1, "plain")
+def test_a_collective_of_another_kind_as_on_nccl(tmp_path):
+    outcome = drill.run(tmp_path, "mismatch", 1, "nccl", "--stalled-after=3")
     assert outcome.verdict == drill.RIGHT
-    assert outcome.last["summary"].startswith("rank 1 crashed in augment (train.py:")
+    assert outcome.first["summary"] == (
+        "rank 1 is out of step: collective 7 is reduce of 16 Float on rank 1, "
+        "against all_reduce of 16 Float on ranks 0,2"
+    )
