@@ -60,3 +60,12 @@ def writers(session: nox.Session) -> None:
     """The metric writers, with the libraries that are too slow for every run."""
     session.install("torch==2.13.0", "-e", ".[test]", "mlflow-skinny", "tensorboardX", "wandb")
     session.run("pytest", "tests/dynamo/log_calls", "-k", "test_writers", *session.posargs)
+
+
+@nox.session(python="3.11", default=False)
+def vllm(session: nox.Session) -> None:
+    """A real vLLM engine on the CPU. It needs Linux, `ip`, and the right to `unshare -n`."""
+    session.install("torch==2.13.0", "wrapt")
+    # Without their dependencies, which would bring in Ray and the CUDA libraries.
+    session.install("--no-deps", "-r", "tests/serving/requirements.txt", ".")
+    session.run("python", "tests/serving/drill.py", *session.posargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 
 import wrapt
 
@@ -50,6 +51,14 @@ def activate_on_import() -> None:
     global _is_wanted
     _is_wanted = True
     wrapt.register_post_import_hook(lambda _: _update_patches(), "torch._dynamo")
+    wrapt.register_post_import_hook(_join_vllms_keys, "vllm.envs")
+
+
+def _join_vllms_keys(envs: ModuleType) -> None:
+    """Add an entry to vLLM's table of variables, all of which go into its compile caches' keys."""
+    from compile_safe_log._cache_key import cache_key
+
+    getattr(envs, "environment_variables", {})["COMPILE_SAFE_LOG_CACHE_KEY"] = cache_key
 
 
 def _set_wanted(is_wanted: bool) -> None:

@@ -23,6 +23,8 @@ raising_sites: set[tuple[str, int]] = set()
 frequent_arms: set[tuple[str, int]] = set()
 # The name under which a helper was found on a logger, by the place of its code.
 helper_names: dict[tuple[str, int], str] = {}
+# The files from which saved code has been loaded.
+loaded_files: set[str] = set()
 # The plans that have been turned into functions, by their text.
 programs: dict[str, Any] = {}
 # Globals that are not a module's, as under `exec`, by a token that no other process has.
@@ -32,7 +34,7 @@ _causes_reported: set[Hashable] = set()
 
 _TABLES: list[Any] = [
     *(arguments, rules_compiled_with, seams, problems, raising_sites, helper_names),
-    *(frequent_arms, programs, namespaces, _causes_reported),
+    *(frequent_arms, loaded_files, programs, namespaces, _causes_reported),
 ]
 _caches: list[Any] = []
 _class_caches: list[Any] = []

@@ -5,6 +5,7 @@ Code that PyTorch has saved to disk imports these by name, so the names must sta
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ after_failure = torch.compiler.disable(second_run.after_failure)  # type: ignore
 _finish = torch.compiler.disable(format_1.finish)  # type: ignore[no-untyped-call]
 
 
+def watch(name: str, can_run_again: bool) -> None:
+    """Put the watch on a saved graph's function, which could not be saved with it."""
+    namespace = sys._getframe(1).f_globals
+    if not hasattr(namespace[name], "is_watched"):
+        namespace[name] = second_run.watched(namespace[name], can_run_again)
+        namespace[name].is_watched = True
+
+
 def raise_first(later: list[Any]) -> None:
     """End a plan of format 1, after the frame's writes."""
     if later:  # seldom, and switching Dynamo off would cost a small model 1% of its step
@@ -33,6 +42,7 @@ def raise_first(later: list[Any]) -> None:
 
 
 names.skip_code(raise_first.__code__)
+watch = releases.hide_from_dynamo(watch)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import marshal
 import random
 import sys
 import traceback
@@ -18,7 +19,8 @@ from compile_safe_log import _decisions, _state
 from compile_safe_log._dynamo.devices import hardware, transfers
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._plan import owed
-from compile_safe_log._plan.stand_ins import callers_of, original_name
+from compile_safe_log._plan.stand_ins import Scope, callers_of, original_name
+from compile_safe_log._plan.text import load_function
 
 # An arm backs off at its fourth time, and one time is forgiven for every twenty runs.
 _MOST_TIMES = 3.5
@@ -45,7 +47,7 @@ class Failure(NamedTuple):
     is_the_programs: bool | None = None  # whether the graph's ops fail uncompiled too, if tried
 
 
-def failure_of(error: BaseException, can_run_again: bool) -> Failure | None:
+def _failure_of(error: BaseException, can_run_again: bool) -> Failure | None:
     """Return what to make of an exception from a graph, or None if it is no failure."""
     kind = type(error)
     if kind.__module__ == "torch.utils.checkpoint":  # which ends a recomputation this way
@@ -54,6 +56,32 @@ def failure_of(error: BaseException, can_run_again: bool) -> Failure | None:
     if not can_run_again or not is_an_ops or kind.__name__ == "AcceleratorError":
         return Failure([error])
     return Failure([], "".join(traceback.format_exception(error)))
+
+
+def watched(compiled: Any, can_run_again: bool, uncompiled: Any = None) -> Callable[..., Any]:
+    """Return a graph's function that gives a `Failure` in the place of raising.
+
+    Where eager code may succeed for reasons of its own, `uncompiled` tells whose fault it was.
+    """
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return compiled(*inputs)
+        except BaseException as error:
+            if (failure := _failure_of(error, can_run_again)) is None:
+                raise
+        if failure.errors or uncompiled is None:
+            return failure
+        try:
+            torch.fx.Interpreter(uncompiled).run(*inputs)
+        except Exception as error:
+            if _failure_of(error, can_run_again=False) is None:
+                raise
+            return failure._replace(is_the_programs=True)
+        return failure._replace(is_the_programs=False)
+
+    names.skip_code(run.__code__)
+    return functools.update_wrapper(run, compiled, updated=())
 
 
 def after_failure(failure: Failure, calls: owed.Owed, values: list[Any]) -> None:
@@ -102,28 +130,42 @@ class State:
 class SecondRun:
     """One version of a compiled frame, and how often each of its rare arms has been taken."""
 
-    compute_tests: Callable[..., list[bool]]
-    arms: Sequence[Arm] = ()
-    on_device: Sequence[int] = ()  # the places of the tests' inputs that are on a GPU
+    def __init__(
+        self,
+        code: CodeType | bytes,
+        scope: Scope,
+        tests: str,
+        arms: Sequence[Arm],
+        on_device: Sequence[int],
+    ) -> None:
+        """`on_device` are the places of the tests' inputs that are on a GPU.
 
-    def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        Saved code holds these arguments, with `code` marshalled, so they must stay as they are.
+        """
+        self._copy = marshal.loads(code) if isinstance(code, bytes) else None
         # The code holds its compiled versions, and Python collects no cycle through code.
-        self._code, self._namespace = weakref.ref(code), namespace
+        self._code: Callable[[], Any] = weakref.ref(self._copy or code)
+        self._scope, self._tests, self._arms, self._on_device = scope, tests, arms, on_device
+        self._compute_tests = load_function(tests)
         self._runs = 0
         self._times: dict[Arm, tuple[float, int]] = {}  # each with the run that last took it
         self._frequent: set[tuple[str, int]] = set()
         self._is_checkpointed = self._is_over = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        code = marshal.dumps(self._code())
+        return SecondRun, (code, self._scope, self._tests, self._arms, self._on_device)
+
     def first_arm(self, values: list[Any]) -> Arm | None:
         """Return the first rare arm that eager code would take on this step, if there is one."""
         self._runs += 1
-        if self.on_device:
-            transfers.bring_numbers(values, self.on_device)
+        if self._on_device:
+            transfers.bring_numbers(values, self._on_device)
         try:
-            outcomes = self.compute_tests(*values)
+            outcomes = self._compute_tests(*values)
         except Exception:  # eager code will raise this in its place, or not get there
-            return self.arms[0]
-        return self.arms[outcomes.index(True)] if True in outcomes else None
+            return self._arms[0]
+        return self._arms[outcomes.index(True)] if True in outcomes else None
 
     def is_still_worthwhile(self, _: object) -> bool:
         """Return False once an arm is taken often. This is the guard of the version.
@@ -142,13 +184,12 @@ class SecondRun:
     def run_again(self, cause: Arm | Failure, state: State | None, values: list[Any]) -> Any:
         """Return what the frame's own code gives. `values` are its arguments, then its cells."""
         code = self._code()
-        assert code is not None  # the function that is running holds it
         if state is not None:
             state.restore()
         self._count(cause, code)
         if isinstance(cause, Failure) and cause.is_the_programs is False:
             _blame_the_compiler(code, cause)
-        eager = _bind(code, self._namespace, values)
+        eager = _bind(code, self._scope.namespace(), values)
         callers = [*callers_of(sys._getframe(), _CALLERS_SHOWN), eager]
         try:
             result = callers[0](*callers[1:])
@@ -199,8 +240,9 @@ def _bind(code: CodeType, namespace: dict[str, Any], values: list[Any]) -> Calla
 
 def _blame_the_compiler(code: CodeType, failure: Failure) -> None:
     _state.log.error(
-        "The compiled graph of %s (%s:%d) raised where eager code does not, so eager code did this "
-        "step. The fault is the compiler's, or a lack of memory. The graph's error:\n%s",
+        "The compiled graph of %s (%s:%d) raised, so eager code did this step. Unless your code "
+        "caught the same error there, the cause is a fault of the compiler or a lack of memory. "
+        "The graph's error:\n%s",
         *(original_name(code.co_name), code.co_filename, code.co_firstlineno, failure.report),
     )
 

@@ -151,8 +151,10 @@ def check_rules(compiled_under: str) -> None:
     except SettingError as error:
         now = f"that cannot be read ({error})"
     if now != compiled_under:
+        files = sorted(_state.loaded_files)
+        places = (f"{os.path.basename(f)} in the folder {os.path.dirname(f)}" for f in files)
         _state.log.warning(
             "Saved code was compiled with %s=%s, and goes on logging that way, not by this "
-            "process's setting %s. Compile and save it again to change that.",
-            *(MODE, compiled_under, now),
+            "process's setting %s. To change that, delete %s, and compile again.",
+            *(MODE, compiled_under, now, " or ".join(places) or "the file or cache that holds it"),
         )

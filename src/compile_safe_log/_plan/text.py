@@ -80,12 +80,19 @@ def read_plan(text: str) -> StoredPlan:
     return StoredPlan([], [], 0, 0)
 
 
-def as_function(steps: Sequence[Statement], inputs: Sequence[Slot]) -> Callable[..., Any]:
-    """Return a function of the inputs that gives the last step's value, for a guard to call."""
+def function_source(steps: Sequence[Statement], inputs: Sequence[Slot]) -> str:
+    """Return the source of a function of the inputs that gives the last step's value."""
     places = {slot: place for place, slot in enumerate([*inputs, *steps])}
     lines = [f" v[{places[step]}] = {source(step.value, places)}" for step in steps]
-    namespace: dict[str, Any] = {"k": runtime, "spare": [None] * len(steps)}
-    exec("\n".join(["def run(*v):", " v = [*v, *spare]", *lines, " return v[-1]"]), namespace)
+    return "\n".join(
+        ["def run(*v):", f" v = [*v, *[None] * {len(steps)}]", *lines, " return v[-1]"]
+    )
+
+
+def load_function(text: str) -> Callable[..., Any]:
+    """Return the function that `function_source` wrote."""
+    namespace: dict[str, Any] = {"k": runtime}
+    exec(text, namespace)
     return namespace["run"]  # type: ignore[no-any-return]
 
 

@@ -53,7 +53,7 @@ class Family:
     levels: tuple[tuple[int, str], ...] = ()
     """What the values of a `level` argument stand for, if not what they do in `logging`."""
     binders: tuple[str, ...] = ()
-    """Methods that return another logger, and change nothing."""
+    """Methods that return another logger or writer. A logger's change nothing."""
     factories: tuple[str, ...] = ()
     """Functions that return a logger, and change nothing."""
     is_logging: bool = False
@@ -320,6 +320,27 @@ FAMILIES = (
         name="mlflow",
         packages=("mlflow",),
         functions=("mlflow.tracking.fluent:log_metric", "mlflow.tracking.fluent:log_metrics"),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="prometheus",
+        packages=("prometheus_client",),
+        classes=("prometheus_client.metrics:MetricWrapperBase",),
+        methods=("inc", "dec", "set", "observe"),
+        binders=("labels",),
+        state=("prometheus_client.metrics:MetricWrapperBase",),
+    ),
+    replace(
+        _METRIC_WRITER,
+        name="opentelemetry",
+        packages=("opentelemetry",),
+        classes=(
+            "opentelemetry.metrics._internal.instrument:Synchronous",
+            "opentelemetry.trace.span:Span",
+        ),
+        methods=("add", "record", "set", "add_event"),
+        factories=("opentelemetry.trace.propagation:get_current_span",),
+        state=("opentelemetry.trace.span:Span",),
     ),
     Family(
         "recorder",

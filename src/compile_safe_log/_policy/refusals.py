@@ -142,7 +142,7 @@ def branch_does_more(obstacle: str, filename: str, line: int) -> Refusal:
 def no_second_run(why: str) -> Refusal:
     return Refusal(
         f"eager code cannot do the step again when the test is true, because {why}",
-        "Return the test's tensor, and act on it outside the compiled code.",
+        "Let the branch only log. Repair on every step, or act on it outside the compiled code.",
     )
 
 

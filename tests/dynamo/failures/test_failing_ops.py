@@ -83,7 +83,7 @@ def test_a_fault_of_the_compiler_is_loud_and_costs_no_step(step, caplog):
     arguments = lookups()[0]
     assert torch.compile(step, backend=backend)(*arguments).equal(step(*arguments))
     (notice,) = notices(caplog)
-    assert "raised where eager code does not" in notice
+    assert "a fault of the compiler" in notice
     assert "RuntimeError: a bad kernel" in notice
 
 

@@ -64,6 +64,9 @@ INSIDE = {
     "own_frames": "seams.own_frames._FOLDERS",
     "region_reuse": "subgraphs.regions.may_reuse_last_region",
     "backward": "subgraphs.backward.keep_calls",
+    # These two take no part in tracing.
+    "stance": None,
+    "saved_code": None,
 }
 
 
@@ -90,7 +93,7 @@ def test_every_seam_is_tried():
     assert set(INSIDE) == set(activation._SEAMS)
 
 
-@pytest.mark.parametrize("seam", [seam for seam in INSIDE if seam != "backward"])
+@pytest.mark.parametrize("seam", [seam for seam in INSIDE if INSIDE[seam] and seam != "backward"])
 def test_an_error_inside_a_seam(lenient, monkeypatch, caplog, seam):
     if seam == "region_reuse" and torch.__version__ < "2.13":
         pytest.skip("this torch does not reuse regions")

@@ -64,6 +64,7 @@ with open("step.pt", "rb") as file:
         tmp_path, PROGRAM.replace("SETUP", setup), "INFO", COMPILE_SAFE_LOG_MODE="drop"
     )
     assert dropping.stderr.count("Saved code was compiled with COMPILE_SAFE_LOG_MODE=defer") == 1
+    assert f"delete step.pt in the folder {tmp_path}" in dropping.stderr
 
 
 @needs_torch("2.9")
@@ -77,6 +78,8 @@ compiled = torch.compile(step, fullgraph=True)
 """
     first, second = in_two_processes(tmp_path, setup, ["INFO", "DEBUG"])
     assert (first["log"], second["log"]) == (AT_INFO, AT_DEBUG)
+    (dropping,) = in_two_processes(tmp_path, setup, ["INFO"], COMPILE_SAFE_LOG_MODE="drop")
+    assert dropping["log"] == []
 
 
 def without_guards(function):
@@ -163,3 +166,40 @@ def test_aot_compile_refuses_a_call_in_a_backward_which_no_other_process_could_m
     compiled = torch.compile(lambda x: Double.apply(x), fullgraph=True, backend="aot_eager")
     with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="in a backward pass"):
         compiled.aot_compile(((torch.ones(2, requires_grad=True),), {}))
+
+
+@needs_torch("2.13")
+def test_saved_code_runs_ahead_of_a_guard_and_does_a_failed_step_again(tmp_path):
+    source = """
+        import logging, os, sys, torch, compile_safe_log
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+
+        def step(x, ids):
+            logging.warning("largest id %d", ids.max())
+            if x.isnan().any():
+                logging.error("replaced")
+                x = x.nan_to_num()
+            return x[ids]
+
+        if not os.path.exists("step.pt"):
+            function = torch.compile(step, fullgraph=True, backend="aot_eager")
+            arguments = torch.ones(2), torch.tensor([0])
+            function.aot_compile((arguments, {})).save_compiled_function("step.pt")
+        with open("step.pt", "rb") as file:
+            compiled = torch.compiler.load_compiled_function(file, f_globals=globals())
+        for value, index in (1.0, 0), (torch.nan, 1), (1.0, 9):
+            try:
+                print(compiled(torch.full((2,), value), torch.tensor([index])).tolist())
+            except IndexError:
+                print("raised")
+    """
+    expected = [
+        "largest id 0",
+        "[1.0]",
+        "largest id 1",
+        "replaced",
+        "[0.0]",
+        "largest id 9",
+        "raised",
+    ]
+    assert [python(tmp_path, source).stdout.splitlines() for _ in range(2)] == [expected] * 2

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import torch
 
-from compile_safe_log import _decisions
+from compile_safe_log import _decisions, _state
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
 from compile_safe_log._dynamo.conditions import outcomes
 from compile_safe_log._dynamo.failures import run_ahead
@@ -68,17 +68,21 @@ class _Forks(dict[Translator, "_Fork"]):
 def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
     """Carry out a conditional jump, if its test is ours."""
     test = unwrap(tx.stack[-1])
-    if not (is_host(test) or _is_one_number(test) or is_unrealized_scalar(test)):
+    is_size = not trace.has_guards and variables.is_a(test, names.SymNodeVariable)
+    is_switch = is_size or is_unrealized_scalar(test)
+    if not (is_host(test) or _is_one_number(test) or is_switch):
         return False
     if refusal := trace.verdicts.get((Verdict.NATIVE_BRANCH, site_of(tx)[:1])):
         return _leave(trace, tx, refusal)
     index = tx.instruction_pointer - 1
-    if trace.condition is None or is_unrealized_scalar(test):
-        if is_unrealized_scalar(test) and not guess.flow_of(trace, tx).stored:
+    if trace.condition is None or is_switch:
+        if is_switch and trace.has_guards and not guess.flow_of(trace, tx).stored:
             return False
         arms = guess.junctions_of(trace, tx).arms(index)
-        if is_unrealized_scalar(test) and not arms.keep_state:
-            return False  # a plain switch: Dynamo's own guard on it is the best there is
+        if is_switch and not arms.keep_state:
+            # For a plain switch, Dynamo's own guard is the best there is, if it is kept.
+            if trace.has_guards or guess.does_more(trace, tx, index):
+                return False
         evidence = guess.for_branch(trace, tx, index)
         if evidence is Evidence.NONE or not guess.may_speculate(trace, tx, evidence):
             return False
@@ -360,6 +364,12 @@ def _leave(trace: Trace, tx: Translator, refusal: Refusal) -> bool:
     where = tx.f_code.co_filename, line_of(tx), original_name(tx.f_code.co_name)
     _decisions.publish(_decisions.Decision(*where, callee, "native", refusal.why, refusal.advice))
     trace.refusal_behind_break = refusal
+    if not trace.has_guards and not is_tensor(tx.stack[-1]) and not is_host(tx.stack[-1]):
+        _state.report_once(
+            (*where, "frozen"),
+            f"The test at {where[0]}:{where[1]} is decided while compiling, because {refusal.why}. "
+            "If guards are dropped, as in vLLM, the log lines under it keep that first answer.",
+        )
     return False
 
 

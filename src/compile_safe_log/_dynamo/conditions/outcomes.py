@@ -13,7 +13,7 @@ from compile_safe_log._dynamo.tracing.guards import guard_together
 from compile_safe_log._dynamo.tracing.steps import Input, Step, ingredients, inputs_of
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Items
-from compile_safe_log._plan.text import as_function
+from compile_safe_log._plan.text import function_source, load_function
 
 # Tests with different periods give a graph for each combination, and Dynamo stops at eight.
 _MOST_VERSIONS = 4
@@ -75,5 +75,5 @@ def _from_entry(
         return None
     loaded = [item for item in inputs if item.origin is not None]
     fixed = [item for item in inputs if item.origin is None]
-    function = as_function(steps, [*fixed, *loaded])
+    function = load_function(function_source(steps, [*fixed, *loaded]))
     return functools.partial(function, *(item.real for item in fixed)), loaded

@@ -17,7 +17,8 @@ from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._dynamo.tracing.verdicts import Verdict
 from compile_safe_log._plan import owed
 from compile_safe_log._plan.nodes import Items, Slot
-from compile_safe_log._plan.text import as_function
+from compile_safe_log._plan.stand_ins import Scope
+from compile_safe_log._plan.text import function_source
 from compile_safe_log._policy import refusals
 
 
@@ -48,31 +49,40 @@ def prepare(trace: Trace, steps: Sequence[Step], can_run_again: bool) -> None:
     """Fill in the recovery of a graph whose plan has these steps."""
     recovery, tests = trace.part(Recovery), trace.part(run_ahead.Tests)
     recovery.may_recover = bool(tests or trace.sites_in_try)
-    if trace.is_saved or not (recovery.may_recover or any(step.is_call for step in steps)):
-        return  # saved code can hold nothing but the backend's own function
+    if not (recovery.may_recover or any(step.must_run for step in steps)):
+        return
     _note_what_is_owed(trace, recovery, steps)
     if not can_run_again:
         return
     root = trace.output.root_tx
-    second_run = recovery.second_run = SecondRun(root.f_code, root.f_globals)
+    computing = [*run_ahead.steps_of(trace), Step(Items(list, [test.step for test in tests]))]
+    inputs = recovery.test_inputs = inputs_of(computing[:-1])
+    arms = [test.arm for test in tests]
+    on_device = [place for place, item in enumerate(inputs) if item.is_on_device]
+    scope, source = Scope.of(root.f_code, root.f_globals), function_source(computing, inputs)
+    second_run = recovery.second_run = SecondRun(root.f_code, scope, source, arms, on_device)
     if repeats.changes_global_state(trace):
         recovery.state_before, codegen = trace.output.new_var("state"), names.PyCodegen(root)
         call_entry(codegen, "save_state", Input(real=placement.gpus_of(trace)))
         codegen.append_output(codegen.create_store(recovery.state_before))
         trace.output.pregraph_bytecode += codegen.get_instructions()
-    if not tests:
-        return
-    computing = [*run_ahead.steps_of(trace), Step(Items(list, [test.step for test in tests]))]
-    inputs = recovery.test_inputs = inputs_of(computing[:-1])
-    second_run.compute_tests = as_function(computing, inputs)
-    second_run.arms = [test.arm for test in tests]
-    second_run.on_device = [place for place, item in enumerate(inputs) if item.is_on_device]
-    trace.has_own_nodes = True
+    trace.has_own_nodes |= bool(tests)
     for item in inputs:
         guard(trace, item.origin, "TYPE_MATCH")
-    if any(arm.may_back_off for arm in second_run.arms):
+    if any(arm.may_back_off for arm in arms):
         claim = "the arms that it runs ahead of are seldom taken"
         guard_that(trace, None, "the graph", claim, second_run.is_still_worthwhile)
+
+
+def before_graph(trace: Trace, call: Sequence[Instruction]) -> list[Instruction]:
+    """Return the bytecode that puts the watch on a graph that is saved, given that of its call."""
+    codegen = names.PyCodegen(trace.output.root_tx)
+    if trace.is_saved:
+        name = next(item.argval for item in call if str(item.argval).startswith("__compiled_fn"))
+        can_run_again = trace.part(Recovery).second_run is not None
+        call_entry(codegen, "watch", Input(real=name), Input(real=can_run_again))
+        codegen.append_output(names.create_instruction("POP_TOP"))
+    return codegen.get_instructions()  # type: ignore[no-any-return]
 
 
 def after_graph(trace: Trace) -> list[Instruction]:

@@ -13,6 +13,7 @@ from compile_safe_log._dynamo.tracing import placement, purity
 from compile_safe_log._dynamo.tracing.log_only import IS_LOG_CALL
 from compile_safe_log._dynamo.tracing.purity import Effect
 from compile_safe_log._dynamo.tracing.trace import Trace
+from compile_safe_log._plan.stand_ins import original_name
 
 _SUBGRAPHS = (
     *("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "cond"),
@@ -31,8 +32,9 @@ class Obstacle(NamedTuple):
 
 def find_obstacle(trace: Trace) -> Obstacle | None:
     """Return the first thing in a finished graph that must not happen twice, if there is one."""
-    if trace.is_saved:
-        return Obstacle("is saved for other processes")
+    name = trace.output.root_tx.f_code.co_name
+    if trace.is_saved and original_name(name) != name:  # such code holds live objects
+        return Obstacle("is saved, and follows a break")
     if translators.gives_up_arguments(trace.output.root_tx):
         return Obstacle("frees its arguments as it goes")
     nodes = list(trace.output.graph.nodes)

@@ -23,8 +23,8 @@ from compile_safe_log._policy.leaves import logger_under
 
 _WORDS = frozenset({*LEVELS, *SYNONYMS, "log", "logger", "print", "write", "report", "record"})
 _LOGGER_WORDS = frozenset({"log", "logger", "logging", "getlogger", "getchild", "writer"})
-# Not `update`, which is far more often a dict's.
-_METHODS = frozenset(name for family in FAMILIES for name in family.methods).difference(dir(dict))
+# Not `update` or `add`, which are far more often a container's or a tensor's.
+_METHODS = {name for family in FAMILIES for name in family.methods} - {*dir(set), "set"}
 _DEEPEST_HELPER = 3
 
 

@@ -261,6 +261,13 @@ FrameExecStrategy = _frames.since(2, 9)(".types:FrameExecStrategy")
 FrameAction = _frames.since(2, 9)(".types:FrameAction", "SKIP")
 SKIP_WITH_CALLEES = _frames.until(2, 6)("torch._C:_dynamo.eval_frame.skip_code_recursive_flag")
 
+_stance = Finder("stance").since(2, 9)
+CHOOSE_CALLBACK = _stance.place(_stance(".eval_frame"), "_callback_from_stance")
+_stance(".types:ConvertFrameReturn", "apply_to_code")
+_stance(".guards:GuardManagerWrapper", "check")
+_saved = Finder("saved_code").since(2, 9)
+PACKAGE_KEY = _saved.place(_saved(".package:CompilePackage"), "source_id_from_fn")
+LOAD_SAVED = _saved.place(torch.compiler, "load_compiled_function", "file")
 _reuse = Finder("region_reuse").since(2, 13)
 SAVE_REGION = _reuse.place(_reuse(".variables.invoke_subgraph"), "save_reuse_entry", "tx")
 

@@ -78,6 +78,17 @@ class Patches:
 
         self._undo.append(undo)
 
+    def replace(self, place: Place, make: Callable[[Handler], Handler]) -> None:
+        """Put `make(original)` in a function's place, where `wrap` would cost too much."""
+        original = getattr(place.owner, place.name)
+        setattr(place.owner, place.name, replacement := make(original))
+
+        def undo() -> None:
+            if getattr(place.owner, place.name) is replacement:
+                setattr(place.owner, place.name, original)
+
+        self._undo.append(undo)
+
     def precede(self, table: list[Any], index: int, handler: Handler) -> None:
         """Put `handler` before an entry of a table of opcodes. If it returns true, that is all."""
         following = table[index]

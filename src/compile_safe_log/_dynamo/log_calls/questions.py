@@ -118,7 +118,13 @@ def bind(trace: Trace, tx: Translator, method: Variable, target: Target) -> Host
     if is_method(method) and leaves.is_binder(
         logger := receiver_value(method.receiver), method.method_name
     ):
-        return _another_logger(trace, tx, method, target, logger)
+        bound = _another_logger(trace, tx, method, target, logger)
+        if bound is not None and not (family := leaves.family_of(logger) or LOGGING).is_logging:
+            # A writer's `labels` makes its series, even if nothing is then written to it.
+            leaf = Leaf(family, method.method_name, receiver=logger)
+            choice = mode_of(trace, tx, Target(None, [], {}, method.receiver), leaf)
+            bound.step.must_run = choice.mode == "defer" and bound.step.refusal is None
+        return bound
     return None
 
 

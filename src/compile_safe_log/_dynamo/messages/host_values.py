@@ -133,6 +133,9 @@ def _is_worth_trying(trace: Trace, tx: Translator, kind: Kind, operands: list[Va
     is_common |= kind is Kind.NUMBER and not any(map(is_tensor, operands))
     if is_common:
         is_changing = any(is_unrealized_scalar(item) or is_table(item) for item in operands)
+        if not trace.has_guards:  # nothing would notice if Dynamo's answer for a size went stale
+            parts = variables.variables_in(operands)
+            is_changing |= any(is_a(item, names.SymNodeVariable) for item in parts)
         if not is_changing or not all(_is_scalar(item) or is_table(item) for item in operands):
             return False
     elif kind is not Kind.FIXED and not any(map(is_opaque, operands)):
@@ -191,11 +194,11 @@ def _is_fixed_text(variable: Variable) -> bool:
 
 
 def _is_scalar(variable: Variable) -> bool:
-    return (
-        is_unrealized_scalar(variable)
-        or is_a(variable, names.SymNodeVariable)
-        or not is_opaque(variable)
-    )
+    """Return whether this is a number or the like, or a tuple of those, as a shape is."""
+    if is_a(variable, names.TupleVariable):
+        return all(_is_scalar(unwrap(item)) for item in variables.field(variable, "items"))
+    is_symbolic = is_a(variable, names.SymNodeVariable)
+    return is_symbolic or is_unrealized_scalar(variable) or not is_opaque(variable)
 
 
 def is_table(variable: Variable) -> bool:

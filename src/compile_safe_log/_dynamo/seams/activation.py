@@ -41,6 +41,8 @@ _SEAMS = {
     "branches": _Seam("branches and flags that exist for logging", ("opcodes", "exceptions")),
     "graph_errors": _Seam("doing a step again in eager code when it fails"),
     "own_frames": _Seam("keeping the package's handlers from being compiled"),
+    "stance": _Seam("going on when a level changes under fail_on_recompile", ("own_frames",)),
+    "saved_code": _Seam("keeping saved code apart from that of other settings"),
     "region_reuse": _Seam("calls under nested_compile_region"),
     "backward": _Seam("calls in a backward pass"),
 }

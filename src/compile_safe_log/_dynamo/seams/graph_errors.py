@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from compile_safe_log._dynamo.failures import recovery
@@ -11,7 +9,7 @@ from compile_safe_log._dynamo.failures.recovery import Recovery
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Output
-from compile_safe_log._dynamo.second_run import failure_of
+from compile_safe_log._dynamo.second_run import watched
 from compile_safe_log._dynamo.tracing.trace import trace_of
 
 
@@ -21,35 +19,15 @@ def patch(patches: Patches) -> None:
 
 
 def _call_backend(original: Original, output: Output, graph: Any) -> Any:
-    compiled = original()
-    if (trace := trace_of(output)) is None or trace.part(Recovery).owed is None:
+    compiled, trace = original(), trace_of(output)
+    if trace is None or (plan := trace.part(Recovery)).owed is None or trace.is_saved:
         return compiled
-    can_run_again = trace.part(Recovery).second_run is not None
-    # Where eager code may succeed for reasons of its own, the graph's ops tell whose fault it is.
-    uncompiled = graph if trace.part(Recovery).may_recover else None
-    # Dynamo takes the backend's `disable` off before it puts on its own, but cannot see past ours.
-    return _watched(names.innermost_fn(compiled), can_run_again, uncompiled)
-
-
-def _watched(compiled: Any, can_run_again: bool, uncompiled: Any) -> Callable[..., Any]:
-    @functools.wraps(compiled, updated=())
-    def run(*inputs: Any) -> Any:
-        try:
-            return compiled(*inputs)
-        except BaseException as error:
-            if (failure := failure_of(error, can_run_again)) is None:
-                raise
-        if failure.errors or uncompiled is None:
-            return failure
-        try:
-            uncompiled.forward(*inputs)
-        except Exception as error:
-            if failure_of(error, can_run_again=False) is None:
-                raise
-            return failure._replace(is_the_programs=True)
-        return failure._replace(is_the_programs=False)
-
-    return run
+    # Dynamo would finish a lazy module, and take the backend's `disable` off, but not past ours.
+    if getattr(compiled, "__name__", "") == "_lazy_forward" and compiled.__self__ is graph:
+        graph.real_recompile()
+        compiled = graph.forward
+    uncompiled = graph if plan.may_recover else None
+    return watched(names.innermost_fn(compiled), plan.second_run is not None, uncompiled)
 
 
 def _call_graph(original: Original, output: Output) -> Any:
@@ -57,5 +35,6 @@ def _call_graph(original: Original, output: Output) -> Any:
     instructions = result[0] if isinstance(result, tuple) else result  # newer releases add source
     trace = trace_of(output)
     if instructions and trace is not None and trace.part(Recovery).owed is not None:
+        instructions[:0] = recovery.before_graph(trace, instructions)
         instructions += recovery.after_graph(trace)
     return result

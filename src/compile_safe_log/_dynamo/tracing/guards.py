@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from compile_safe_log._decisions import OWN_GUARD
@@ -11,6 +13,8 @@ from compile_safe_log._dynamo.internals import names, releases
 from compile_safe_log._dynamo.internals.protocols import Source
 from compile_safe_log._dynamo.internals.variables import source_name
 from compile_safe_log._dynamo.tracing.trace import Trace
+
+_waived = contextvars.ContextVar[list[str] | None]("waived", default=None)
 
 
 class _Guarded(set[object]):
@@ -39,7 +43,9 @@ def guard_that(
     if source is not None and issubclass(type(value), dict):  # whose guards may not be functions
         guard_together(trace, [source], claim, check)
         return
-    test = check if source is not None else lambda _: check(value)
+
+    def test(found: object) -> bool:
+        return check(value if source is None else found) or _is_waived(claim)
 
     def LOGGING_STATE(builder: Any, guard: Any) -> None:  # named as Dynamo names its guards
         text = [f"{guard.name if source is not None else repr(value)}: {claim}{OWN_GUARD}"]
@@ -69,13 +75,31 @@ def guard_together(
     texts = [*map(source_name, sources)]
 
     def LOGGING_STATE(builder: Any, _: Any) -> None:
-        helpers = {**names.get_closure_vars(), "___check_logging": check}
-        code = f"___check_logging({', '.join(texts)})"
+        waived = functools.partial(_is_waived, claim)
+        helpers = {**names.get_closure_vars(), "___check_logging": check, "___waived": waived}
+        code = f"(___check_logging({', '.join(texts)}) or ___waived())"
         builder.add_python_lambda_leaf_guard_to_root(
             [code], [claim + OWN_GUARD], closure_vars=helpers
         )
 
     names.install_guard(_anchor(trace).make_guard(LOGGING_STATE))
+
+
+@contextlib.contextmanager
+def waived() -> Iterator[list[str]]:
+    """Let our own guards pass in this thread. Yield a list of the claims that no longer hold."""
+    claims: list[str] = []
+    token = _waived.set(claims)
+    try:
+        yield claims
+    finally:
+        _waived.reset(token)
+
+
+def _is_waived(claim: str) -> bool:
+    if (claims := _waived.get()) is not None:
+        claims.append(claim)
+    return claims is not None
 
 
 def _anchor(trace: Trace) -> Source:
