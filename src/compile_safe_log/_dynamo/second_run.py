@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import marshal
@@ -150,7 +151,7 @@ class SecondRun:
         self._runs = 0
         self._times: dict[Arm, tuple[float, int]] = {}  # each with the run that last took it
         self._frequent: set[tuple[str, int]] = set()
-        self._is_checkpointed = self._is_over = False
+        self._checkpoints = weakref.WeakSet[object]()  # each by the hook that unpacks its tensors
 
     def __reduce__(self) -> tuple[Any, ...]:
         code = marshal.dumps(self._code())
@@ -170,16 +171,16 @@ class SecondRun:
     def is_still_worthwhile(self, _: object) -> bool:
         """Return False once an arm is taken often. This is the guard of the version.
 
-        A recomputation must use the code of its forward pass. So under `checkpoint`, the answer
-        changes only at the end of a backward pass.
+        A recomputation must use the code of its forward pass, so the answer does not change while
+        a `checkpoint` that ran this version is alive.
         """
-        if names.saved_tensor_hooks(False) is not None:
-            self._is_checkpointed = True
-            if self._frequent and names.current_graph_task() != -1:
-                names.autograd_engine.queue_callback(self._back_off)
-        elif self._frequent and not self._is_checkpointed:
-            self._back_off()
-        return not self._is_over
+        if self._frequent and not self._checkpoints:
+            _state.frequent_arms.update(self._frequent)
+            return False
+        if (hooks := names.saved_tensor_hooks(False)) is not None:
+            with contextlib.suppress(TypeError):  # only a hook of the user's may not be a function
+                self._checkpoints.add(hooks[1])
+        return True
 
     def run_again(self, cause: Arm | Failure, state: State | None, values: list[Any]) -> Any:
         """Return what the frame's own code gives. `values` are its arguments, then its cells."""
@@ -219,10 +220,6 @@ class SecondRun:
                 "breaks, or write what its arm does with torch.where or torch.cond."
             )
             _state.report_once(message, message)
-
-    def _back_off(self) -> None:
-        _state.frequent_arms.update(self._frequent)
-        self._is_over = True
 
 
 def _bind(code: CodeType, namespace: dict[str, Any], values: list[Any]) -> Callable[[], Any]:

@@ -1,5 +1,6 @@
 """A branch on data that logs and also acts costs no graph while it is not taken."""
 
+import logging
 import math
 import random
 import runpy
@@ -319,3 +320,67 @@ def test_a_gpu_does_not_run_ahead_over_an_op_that_the_tested_value_could_crash(o
         got = run(step, lambda: [(torch.ones(3), torch.tensor([0]))], backend="eager")
     assert any("may crash" in decision.why for decision in got.decisions) != is_safe
     assert len(got.graphs) == (1 if is_safe else 2)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *(lambda x: torch.linalg.eigvals(x.diag()), lambda x: torch.binomial(x * 20, x / 4)),
+        lambda x: torch.div(torch.full((3,), 7), x.nan_to_num().long(), rounding_mode="trunc"),
+    ],
+)
+def test_no_device_runs_ahead_over_an_op_that_may_crash_or_hang(op):
+    def step(x):
+        if x.isnan().any():
+            log.error("NaN")
+            return None
+        return op(x)
+
+    assert_faithful(step, batches, why="may crash")
+
+
+@pytest.mark.parametrize("op", [lambda x: x[-1], lambda x: x * (1 / len(x))])
+def test_a_path_that_cannot_be_traced_for_a_bad_batch_costs_that_batch_alone(op):
+    def step(x):
+        if not x.any():
+            log.warning("empty")
+            return None
+        return op(x), torch.compiler.is_compiling()
+
+    got = run(step, lambda: [(torch.ones(n),) for n in (2, 0, 2)], backend="eager")
+    assert (got.results[1], got.results[2][1], got.messages.count("empty")) == (None, True, 1)
+
+
+def test_it_does_not_back_off_while_a_recomputation_is_outstanding():
+    def block(x):
+        if (y := x.sin().exp()).sum() > 0:
+            log.warning("halved")
+            y = y.cos() / 2
+        return y.tanh()
+
+    x, compiled = torch.ones(3, requires_grad=True), torch.compile(block, backend="aot_eager")
+    for _ in range(3):
+        losses = [checkpoint(compiled, x, use_reentrant=False).sum() for _ in range(3)]
+        for loss in losses:
+            loss.backward()
+    torch.testing.assert_close(x.grad, 9 * torch.autograd.grad(block(x).sum(), x)[0])
+
+
+def test_a_sliced_list_of_layers_and_a_choice_of_kernels_can_run_again():
+    layers = torch.nn.Sequential(torch.nn.Identity(), torch.nn.ReLU())
+
+    def step(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return raises(layers[:1](x.data))
+
+    assert_deferred(step, batches)
+
+
+def test_a_guard_in_an_arm_that_is_never_taken_fails_once_under_fullgraph():
+    def step(x, name):
+        if x.isnan().any():
+            logging.getLogger("job." + name).error("NaN")
+        return x + 1
+
+    calls = [(torch.ones(1), str(n)) for n in range(10)]
+    assert len(run(step, calls.copy, backend="eager", fullgraph=True).graphs) == 2

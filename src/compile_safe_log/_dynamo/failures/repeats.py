@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,18 @@ _SUBGRAPHS = (
     *("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "cond"),
     *("autograd_function_apply", "invoke_subgraph", "flex_attention"),
 )
-# The kernels that assert on floating-point values. Those that draw from a tensor are among them.
-_CHECK_VALUES = ("multinomial", "bernoulli", "normal", "poisson", "binary_cross_entropy", "assert")
+# These set a mode for a block, which the graph then sets back.
+_SWITCHES = (
+    *("_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode"),
+    *("_sdpa_kernel", "_backend_from_string"),
+)
+# LAPACK's routines and the samplers that reject draws may crash or never end on a NaN.
+_ITERATES = re.compile(
+    r"^linalg_|svd|eig|cholesky|inverse|solve|det$|^qr|^lu|matrix_exp|grid_sample"
+    r"|binomial|poisson|gamma|dirichlet"
+)
+_CHECKS_VALUES = re.compile("multinomial|bernoulli|^normal$|binary_cross_entropy$|assert")
+_DIVIDES = re.compile("div|mod|remainder")
 
 
 class Obstacle(NamedTuple):
@@ -49,25 +60,34 @@ def find_obstacle(trace: Trace) -> Obstacle | None:
 
 
 def find_danger(trace: Trace, tested: Sequence[Node], first_test: Node | None) -> Obstacle | None:
-    """Return the first op that the tested values could make end the process, and not just raise.
-
-    A GPU is lost after a failed assertion, and so is a process whose OpenMP thread throws.
-    """
-    is_on_gpu = placement.gpu_of(trace) is not None
-    if not is_on_gpu and (torch.get_num_threads() == 1 or trace.must_compile):
-        return None
+    """Return the first op that the tested values could make crash or hang, and not just raise."""
     suspects, is_ahead = _sources_of(tested), False
+    if any(node.op == "placeholder" and not _is_float(node) for node in suspects):
+        suspects.update(trace.output.graph.find_nodes(op="placeholder"))  # a flag may be about any
+    is_on_gpu = placement.gpu_of(trace) is not None
+    # A GPU is lost after a failed assertion, and so is a process whose OpenMP thread throws.
+    may_be_inductor = translators.uses_inductor(trace.output) or not trace.must_compile
+    checks_are_fatal = is_on_gpu or (torch.get_num_threads() > 1 and may_be_inductor)
     for node in trace.output.graph.nodes:
         if node in suspects or not suspects.isdisjoint(node.all_input_nodes):
             suspects.add(node)
             for part in _with_bodies(trace, node) if is_ahead else ():
                 operands = [n for n in part.all_input_nodes if part is not node or n in suspects]
-                checks_values = is_on_gpu and any(word in _name(part) for word in _CHECK_VALUES)
-                is_indexing = any(map(_is_integer, operands)) and not _is_harmless(part)
-                if operands and (checks_values or is_indexing):
+                if operands and not _survives(part, operands, checks_are_fatal, is_on_gpu):
                     return Obstacle(f"goes on to {_name(part)}, which a bad value may crash", node)
         is_ahead |= node is first_test
     return None
+
+
+def _survives(node: Node, bad: Sequence[Node], checks_are_fatal: bool, is_on_gpu: bool) -> bool:
+    """Return whether an op at worst raises, whatever the values of these operands."""
+    name, tensors = _name(node), [item for item in bad if isinstance(_fake(item), torch.Tensor)]
+    if not tensors or _is_harmless(node):
+        return True
+    if _ITERATES.search(name) or (is_on_gpu and _CHECKS_VALUES.search(name)):
+        return False
+    is_exact = not _is_float(node) and _DIVIDES.search(name)
+    return not (any(map(_is_integer, tensors)) and (checks_are_fatal or is_exact))
 
 
 def changes_global_state(trace: Trace) -> bool:
@@ -82,9 +102,8 @@ def _sources_of(tested: Iterable[Node]) -> set[Node]:
     while queue:
         if (node := queue.pop()) not in found and not isinstance(_fake(node), torch.SymInt):
             found.add(node)
-            is_float = getattr(_fake(node), "dtype", torch.bool).is_floating_point
             is_subgraph = isinstance(node.target, names.HigherOrderOperator)
-            if _is_harmless(node) or not (is_float or is_subgraph):
+            if _is_harmless(node) or not (_is_float(node) or is_subgraph):
                 queue += node.all_input_nodes
     return found
 
@@ -106,7 +125,7 @@ def _is_known(node: Node) -> bool:
     tensors = [fake for fake in fakes if isinstance(fake, torch.Tensor)]
     if not all(type(fake) in (names.FakeTensor, torch.Tensor) for fake in tensors):
         return False  # a subclass, such as a DTensor, gives each op a meaning of its own
-    if node.meta.get(IS_LOG_CALL) or node.target in names.AUTOCAST_SWITCHES:
+    if node.meta.get(IS_LOG_CALL) or _name(node) in _SWITCHES:
         return True
     if isinstance(node.target, (names.OpOverload, names.OpOverloadPacket)):
         return str(node.target).startswith(("aten.", "prims.")) and "print" not in _name(node)
@@ -118,6 +137,10 @@ def _is_known(node: Node) -> bool:
 
 def _is_harmless(node: Node) -> bool:
     return purity.effect_of_node(node) is Effect.HARMLESS
+
+
+def _is_float(node: Node) -> bool:
+    return getattr(_fake(node), "dtype", torch.bool).is_floating_point
 
 
 def _is_integer(node: Node) -> bool:

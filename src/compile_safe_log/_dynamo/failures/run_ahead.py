@@ -104,6 +104,15 @@ def finish(trace: Trace, obstacle: repeats.Obstacle | None) -> None:
         _give_up(trace, (earlier or tests[:1])[-1], f"the graph {obstacle.what}")
 
 
+def blame_error(trace: Trace, error: Exception) -> bool:
+    """Give up each test, since eager code may never reach what failed. Return if there is one."""
+    headline = str(error).strip().partition("\n")[0]
+    cause = f"what follows it could not be traced ({headline})"
+    for test in trace.part(Tests):
+        trace.verdicts[Verdict.CANNOT_RUN_AHEAD, test.branch] = refusals.no_second_run(cause)
+    return bool(trace.part(Tests))
+
+
 def steps_of(trace: Trace) -> Sequence[Step]:
     """Return the steps that compute the tests, in order."""
     needed = upstream(test.step for test in trace.part(Tests))

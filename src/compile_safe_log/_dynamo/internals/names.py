@@ -246,12 +246,10 @@ _errors = Finder("graph_errors")
 CALL_BACKEND = _errors.place(OutputGraph, "call_user_compiler", "self gm")
 CALL_GRAPH = _errors.place(OutputGraph, "compile_and_call_fx_graph", "self")
 set_code_strategy = _errors.since(2, 9)(".eval_frame:set_code_exec_strategy")
+_errors(".repro.after_dynamo:WrapBackendDebug", "_compiler_name")
 locals_to_steal = _errors(".utils:get_locals_to_steal")
 FakeTensor = _errors("torch._subclasses:FakeTensor")
-AUTOCAST_SWITCHES = [_errors(f"torch.amp:_{verb}_autocast") for verb in ("enter", "exit")]
 saved_tensor_hooks = _errors.since(2, 9)("torch._C:_autograd._top_saved_tensors_default_hooks")
-current_graph_task = _errors("torch._C:_current_graph_task_id")
-autograd_engine = _errors("torch.autograd:Variable._execution_engine", "queue_callback")
 innermost_fn = _errors(".eval_frame:innermost_fn")
 
 _frames = Finder("own_frames")

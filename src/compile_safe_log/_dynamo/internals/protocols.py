@@ -68,6 +68,7 @@ class Output(Protocol):
     nn_modules: dict[str, Any]
     random_calls: list[object]
     should_exit: bool
+    compiler_fn: Any
     guards: Any
     shape_env: Any
 

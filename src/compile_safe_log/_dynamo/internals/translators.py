@@ -50,6 +50,11 @@ def gives_up_arguments(root: Translator) -> bool:
     return bool(names.locals_to_steal(root.f_locals.get("self")))
 
 
+def uses_inductor(output: Output) -> bool:
+    """Return whether the backend is known to be Inductor."""
+    return getattr(output.compiler_fn, "_compiler_name", "") == "inductor"
+
+
 def is_exporting(tx: Translator) -> bool:
     """Return whether the frame is traced for `torch.export`."""
     return tx.export or (releases.HAS_IS_EXPORTING and torch.compiler.is_exporting())

@@ -57,7 +57,7 @@ def note_failures(history: History, failed_guards: Iterable[Sequence[str]]) -> N
 def at_limit(history: History) -> None:
     """Leave the frame to PyTorch with a limit of its own, unless that would be reached as well."""
     is_hopeless = any(len(set(ways)) == history.versions for ways in history.failures.values())
-    if history.may_back_off and not history.uncounted_versions and not is_hopeless:
+    if history.may_break and not history.uncounted_versions and not is_hopeless:
         history.uncounted_versions = history.versions
         history.verdicts[Verdict.NATIVE, ()] = refusals.too_many_versions(history.versions)
 
@@ -89,7 +89,8 @@ def note_size_guard(trace: Trace, tx: Translator) -> None:
 def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
     """Trace a finished graph again, without the sites whose guards fail or are expected to."""
     history, reads = trace.history, trace.part(_Reads)
-    history.may_back_off |= bool(trace.call_sites) and not trace.must_compile
+    history.has_calls |= bool(trace.call_sites)
+    history.may_break |= bool(trace.call_sites) and not trace.must_compile
     if not trace.call_sites:
         return
     for step in (step for step in steps if step.is_call and history.failures):

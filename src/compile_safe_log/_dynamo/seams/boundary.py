@@ -11,6 +11,7 @@ import traceback
 from typing import Any, NoReturn
 
 from compile_safe_log import _decisions, _state
+from compile_safe_log._dynamo.failures import run_ahead
 from compile_safe_log._dynamo.internals import names, translators
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Translator
@@ -92,6 +93,10 @@ def _after_failure(root: Translator, trace: Trace, error: Exception) -> None:
     ):
         memory.restarted_before_any_log_call = True  # with no guess, it would have broken earlier
         start_again(root)
+    is_clear = isinstance(error, (names.RestartAnalysis, names.BackendCompilerFailed))
+    if not is_clear and not (trace.is_one_graph and isinstance(error, names.TorchDynamoException)):
+        if run_ahead.blame_error(trace, error):
+            start_again(root)
     if isinstance(error, (*_BREAKS, names.RestartAnalysis, DeferredResultError)):
         _explain(trace, error)
         return

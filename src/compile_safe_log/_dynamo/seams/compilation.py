@@ -39,7 +39,7 @@ def _convert(
     history = state.setdefault("compile_safe_log", History())
     versions = names.cache_entries(frame.f_code)
     history.versions = len(versions)
-    if history.may_back_off:
+    if history.has_calls:
         checks = (version.guard_manager.check_verbose(frame.f_locals) for version in versions)
         back_off.note_failures(history, (check.verbose_code_parts for check in checks))
     token = current.set(Compilation(vars(hooks).get(names.GUARD_FILTER) is None, history))

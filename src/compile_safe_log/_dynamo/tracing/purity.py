@@ -55,7 +55,10 @@ _PURE_IN_PYTHON = _members(
     | _members(_F, "binary_cross_entropy binary_cross_entropy_with_logits")
 )
 _CONVERSIONS = "float double half bfloat16 int long bool"
-_PURE_METHODS = _words(_CONVERSIONS, "cpu to_local tolist numpy unique unique_consecutive type")
+_PURE_METHODS = _words(
+    _CONVERSIONS,
+    "cpu to_local tolist numpy unique unique_consecutive type _get_data_attr _log_api_usage_once",
+)
 _HARMLESS = _words(
     _CONVERSIONS,
     "sum nansum mean nanmean std var max min amax amin aminmax argmax argmin all any prod",

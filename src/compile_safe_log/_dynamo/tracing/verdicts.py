@@ -43,7 +43,8 @@ class History:
     """What is kept from one compilation of a function to the next, until Dynamo is reset."""
 
     verdicts: Verdicts = field(default_factory=dict)  # where the package has backed off
-    may_back_off: bool = False  # whether it has removed a break that could be put back
+    has_calls: bool = False  # whether it has removed a break
+    may_break: bool = False  # whether that could be put back
     versions: int = 0
     uncounted_versions: int = 0  # those that do not count towards Dynamo's limit
     # For each value whose guard fails on this call: how it fails in each version.
