@@ -1,13 +1,24 @@
 """What is asked of PyTorch. NCCL's answers are made up, in the form that its source gives them."""
 
 import json
+import re
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
 
+from compile_safe_log._dynamo.internals import lookup, names
 from compile_safe_log._recorder.watch import collectives
+
+
+def test_each_private_name_is_declared_for_doctor():
+    source = Path(collectives.__file__).read_text()
+    used = re.findall(r"(?:\.|\"(?=_dump))(_[a-z]\w+|pg_\w+)", source)
+    declared = Path(names.__file__).read_text().partition('Finder("collectives")')[2]
+    assert len(used) > 7 and [name for name in used if name not in declared] == []
+    assert sum(feature == "collectives" for _, feature in lookup.sought) > 7
 
 
 @pytest.mark.parametrize(

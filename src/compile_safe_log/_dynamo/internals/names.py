@@ -287,6 +287,16 @@ elements_as_text = _transfers("torch._tensor_str:_tensor_str")
 counters = Finder("doctor")(".utils:counters")
 FakeTensorMode = Finder("doctor")("torch._subclasses:FakeTensorMode")
 
+# The flight recorder loads without torch, so it looks these up for itself.
+if torch.distributed.is_available():
+    _groups = Finder("collectives")
+    _world = "torch.distributed.distributed_c10d:_world"
+    _groups(_world, "pg_map pg_names pg_group_ranks pg_backend_config")
+    _groups("torch.distributed:ProcessGroup", "_get_sequence_number_for_group _get_backend")
+    _groups.since(2, 9)("torch._C:_distributed_c10d._dump_fr_trace_json")
+    if torch.distributed.is_nccl_available():
+        _groups("torch._C:_distributed_c10d._dump_nccl_trace_json")
+
 _counter = Finder("counter")
 _convert_frame = _counter(".convert_frame")
 COMPILE = _counter.place(_convert_frame, "_compile", "code")

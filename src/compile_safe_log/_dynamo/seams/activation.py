@@ -52,6 +52,7 @@ _FEATURES = {
     "function_outputs": (releases.CAN_WIDEN_FUNCTIONS, "tensors logged in a Function's forward"),
     "generators": (releases.HAS_LAZY_GENERATORS, "calls inside a generator"),
     "transfers": (not missing.get("transfers"), "reading a GPU once for all of a graph's calls"),
+    "collectives": (not missing.get("collectives"), "the flight recorder's view of collectives"),
 }
 
 
