@@ -54,7 +54,8 @@ def compile_all(kind: str, size: str, folder: Path, **options) -> dict[str, Call
         model.load_state_dict(weights, assign=True)
         steps[name] = functools.partial(module.step, torch.compile(model, **options), x)
         # The variable is read when compiling, and unlike `install()` it discards no compiled code.
-        mode = {"COMPILE_SAFE_LOG_MODE": "drop,tensorboard=drop" if name == "drop" else "defer"}
+        rules = "drop,tensorboard=drop" if name == "drop" else "defer"
+        mode = {"COMPILE_SAFE_LOG_MODE": f"{rules},{line.rule}"}
         with mock.patch.dict(os.environ, mode), compile_safe_log.count_graph_breaks() as report:
             for _ in range(3):
                 steps[name]()
@@ -90,7 +91,8 @@ def count_reads(kind: str, folder: Path) -> list[str]:
     model, x = module.MLP(8).requires_grad_(False), torch.ones(1, 8)
     with stand_in.ReadCounter() as eager:
         module.step(model, x)
-    with stand_in.counting_reads("cpu") as deferred:
+    rule = mock.patch.dict(os.environ, COMPILE_SAFE_LOG_MODE=mlp.LINES[kind].rule)
+    with rule, stand_in.counting_reads("cpu") as deferred:
         module.step(torch.compile(model, backend="eager", fullgraph=True), x)
     return [str(len(reads)) for reads in (eager.sizes, deferred)]
 

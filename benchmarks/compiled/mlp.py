@@ -15,6 +15,8 @@ class Line(NamedTuple):
     is_enabled: bool = True
     """False if it is known to be silent without looking at a tensor."""
     setup: str = ""
+    rule: str = ""
+    """What the package needs to be told, if the line is not logging."""
 
 
 SIZES = ("small", 64, 8), ("large", 512, 256)
@@ -30,6 +32,17 @@ LINES = {
     ),
     "interval": Line(
         'if clock.step % 100 == 0: log.info(f"mean {VALUE.item():.4f}")', is_enabled=False
+    ),
+    "meter": Line(
+        "meter.update(VALUE.item(), 8)",
+        setup="class Meter:\n"
+        "    total, count, mean = 0.0, 0, 0.0\n"
+        "    def update(self, value, count):\n"
+        "        self.total += value * count\n"
+        "        self.count += count\n"
+        "        self.mean = self.total / self.count\n"
+        "meter = Meter()",
+        rule="meters=defer",
     ),
     "writer": Line(
         'writer.add_scalar("mean", VALUE, clock.step)',

@@ -124,7 +124,7 @@ def fault(kind, lines, tally=None):
     # A handler that is not called writes nothing.
     for mode in ("defer",) if kind == "handlers" else ("defer", "drop"):
         compile_safe_log.uninstall()  # it remembers lines, and every program has the same ones
-        compile_safe_log.install(f"{mode},print=defer{',checks=defer' * (kind == 'failures')}")
+        compile_safe_log.install(f"{mode},print=defer,{_rule_for(kind, lines)}")
         got = observe(lines, is_compiled=True, steps=steps)
         if torch.__version__ < "2.9" and "Unknown format code" in str(got.results):
             # Dynamo fails on a helper's message, which is its to format. The fallback must hold.
@@ -148,6 +148,11 @@ def fault(kind, lines, tally=None):
             if got.breaks or not 1 <= len(got.graphs) <= 1 + ("box.c" in source(lines)) * 2:
                 return f"{mode}: {len(got.graphs)} graphs, breaks {[b[:80] for b in got.breaks]}"
     return None
+
+
+def _rule_for(kind, lines):
+    """Return the rule that widens the package for this kind, for about half of its programs."""
+    return {"failures": "checks=defer", "meters": "meters=defer"}.get(kind, "") * (len(lines) % 2)
 
 
 def shrink(kind, lines):

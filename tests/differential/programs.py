@@ -81,6 +81,16 @@ box.stats, tally = {"calls": 0}, collections.defaultdict(int)
 history, ids, losses, request = [0.5], ["r"], [torch.ones(())], contextvars.ContextVar("request")
 ledger, queue, window, marks = {"first": 0}, [0], collections.deque([0], maxlen=3), {0}
 
+class Meter:
+    def __init__(self):
+        self.total, self.count, self.mean = 0, 0, 0.0
+    def update(self, value, count=1):
+        self.total += value * count
+        self.count += count
+        self.mean = self.total / self.count
+
+meter, table = Meter(), collections.defaultdict(list)
+
 def advance(n):
     "What changes between the steps of a long run."
     global rows, boxes, marked, unbacked
@@ -163,7 +173,7 @@ def fail():
 
 def state():
     counts = box.calls, box.warned, box.stats, tally, vars(state)
-    counts += sorted(ledger.items()), queue, window, sorted(map(str, marks))
+    counts += sorted(ledger.items()), queue, window, sorted(map(str, marks)), vars(meter), table
     return repr((box, kept, context, sorted(said), own.count, PHASE, WARNED, counts))
 """
 
@@ -359,6 +369,33 @@ TEMPLATES = {
         *("kept.append(n)", "items.append(y)", "y = x - y", "y.mul_(2)", "$call", "$guard"),
         "torch._dynamo.graph_break()",
     ],
+    "meter": [
+        *("meter.update($number, 2)", "meter.update($tensor.sum().item())", "kept.append($number)"),
+        *("kept.append($tensor.detach())", "table[tag].append($number)", "window.append($number)"),
+        *("table['all'].append(dict(n=n, v=$number))", "box.count = max(box.count, $number)"),
+        *("context['last'] = $number", "context['layer'] += $number", "box.stats = {tag: $number}"),
+        *("row = [$number]; kept.append(row); row.append(1)", "marks.add($number)", "kept.clear()"),
+        *("if (v := $number) > box.count:\n    box.count = v", "if $test:\n    kept.append(n)"),
+        *(
+            "return x + y, {'value': $number, 'tag': tag}",
+            "row = [$number]; kept.append(row); return row",
+        ),
+    ],
+    "read_back": [
+        *("log.info('%s', sum(window) / len(window))", "log.info('%.2f', meter.mean)"),
+        *(
+            "log.info('%s %s', len(kept), context)",
+            "log.info('%s', dict(table))",
+            "y = y * meter.mean",
+        ),
+        *(
+            "y = y + len(kept)",
+            "y = y + len(table[tag])",
+            "y = y + window[-1]",
+            "y = y + box.count",
+        ),
+        *("y = y + len(list(view))", "y = y + vars(meter)['count']", "kept.append(len(kept))"),
+    ],
     "quiet": [
         *("keep($number)", "record(f'{tag}.out', y)", "record(tag, n + 1)", "set_up()"),
         *("box.calls += 1", "if $test:\n    y = y + 1", "if $step_test:\n    keep(n)"),
@@ -387,6 +424,7 @@ KINDS = {
     "mixed": ["$call", "$update", "$obstacle", "$obstacle", "$state", "$helper", "$branch"],
     "quiet": ["$quiet", "$quiet", "$update"],
     "changing": ["$changing"],
+    "meters": ["$meter", "$meter", "$meter", "$read_back", "$read_back", "$line", "$update"],
     "failures": ["$failing", "$failing", "$around"],
     "repairs": [
         *["if $seldom:\n    $call\n    $act"] * 3,

@@ -10,12 +10,18 @@ import sys
 import sysconfig
 
 from compile_safe_log._breaks.entries import IN_ARGUMENTS, IN_TEST, NOT_HANDLED, GraphBreak
-from compile_safe_log._breaks.source_lines import is_a_check, part_around_log_call, part_of_log_call
+from compile_safe_log._breaks.source_lines import (
+    is_a_check,
+    is_a_meter,
+    part_around_log_call,
+    part_of_log_call,
+    way_to_defer,
+)
 from compile_safe_log._decisions import BRANCH
 from compile_safe_log._dynamo.counting.events import Interruption, Position
 from compile_safe_log._install import is_installed
 from compile_safe_log._policy.modes import leaves_all_native
-from compile_safe_log._settings.mode_rules import CHECKS, MODE, current_rules
+from compile_safe_log._settings.mode_rules import CHECKS, METERS, MODE, current_rules
 
 _ADVICE = {
     IN_ARGUMENTS: (
@@ -32,6 +38,11 @@ _ADVICE_FOR_CHECK = (
     f"Set {MODE}={CHECKS}=defer. The check then costs no graph, and eager code does the step "
     "again if it fails."
 )
+_ADVICE_FOR_METER = (
+    f"Set {MODE}={METERS}=defer. A number that is only kept or returned is then read after the "
+    "graph, and costs no break and no guard."
+)
+_READS_NUMBERS = re.compile(r"Tensor\.item|tolist")
 _READS_DATA = re.compile(r"data.dependent|Tensor\.item|generic_jump", re.IGNORECASE)
 _LOGGER_REASON = re.compile(r"Logger (method )?not supported")
 
@@ -45,8 +56,7 @@ def attribute(interruption: Interruption, callers: tuple[Position, ...]) -> Grap
     at = ([at for at in interruption.stack if _is_user_file(at.filename)] or interruption.stack)[-1]
     why, advice = _explain(interruption, at)
     decision = interruption.decision
-    if not why and _READS_DATA.search(interruption.reason.partition("\n")[0]) and is_a_check(at):
-        advice = _ADVICE_FOR_CHECK
+    advice = advice if why else _way_to_widen(interruption.reason.partition("\n")[0], at)
     return GraphBreak(
         filename=at.filename,
         lineno=at.lineno,
@@ -62,6 +72,24 @@ def attribute(interruption: Interruption, callers: tuple[Position, ...]) -> Grap
 def is_for_logging(at: Position | None) -> bool:
     """Whether the line whose guard failed exists only for a log call."""
     return at is not None and bool(part_of_log_call(at, "") or part_around_log_call(at))
+
+
+def advice_for_guard(at: Position | None) -> str:
+    """Return the rule that would do away with a guard that has failed at this place, or ""."""
+    return _ADVICE_FOR_METER if at is not None and is_a_meter(at) and _is_off(METERS) else ""
+
+
+def _way_to_widen(reason: str, at: Position) -> str:
+    """Return how the package could remove a break that it leaves alone by default, or ""."""
+    if _READS_DATA.search(reason) and is_a_check(at) and _is_off(CHECKS):
+        return _ADVICE_FOR_CHECK
+    if line := way_to_defer(at):
+        return f"If this only writes, {line}. It is then made after the graph."
+    return advice_for_guard(at) if _READS_NUMBERS.search(reason) else ""
+
+
+def _is_off(rule: str) -> bool:
+    return current_rules().by_name.get(rule) != "defer"
 
 
 def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:

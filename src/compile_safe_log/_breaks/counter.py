@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from compile_safe_log import _decisions
 from compile_safe_log._breaks import places
 from compile_safe_log._breaks.advice import advice_for
-from compile_safe_log._breaks.attribution import attribute, is_for_logging
+from compile_safe_log._breaks.attribution import advice_for_guard, attribute, is_for_logging
 from compile_safe_log._breaks.entries import CallSite, FrameEvent, GraphBreak, PlacedEntry, combine
 from compile_safe_log._breaks.report import GraphBreakReport
 from compile_safe_log._breaks.rule_use import RuleUse
@@ -116,8 +116,13 @@ class Counter:
             lines.setdefault((row.filename, row.lineno), row)  # each restart may meet it again
         report.breaks = combine([*report.breaks, *map(self._placed, lines.values())])
         is_logging = frame.is_logging_guard or is_for_logging(frame.guarded_at)
+        advice = advice_for_guard(frame.guarded_at)
         report.recompilations = self._with(
-            report.recompilations, frame, frame.recompile_cause, is_logging=is_logging
+            report.recompilations,
+            frame,
+            frame.recompile_cause,
+            is_logging=is_logging,
+            advice=advice,
         )
         report.fallbacks = self._with(report.fallbacks, frame, frame.fallback_cause)
         report.package_faults = self._with(report.package_faults, frame, frame.package_fault)

@@ -55,6 +55,7 @@ class FrameEvent(PlacedEntry):
     cause: str
     is_logging: bool = False
     """Of a recompilation: what changed is read only by a log call, or by the test around one."""
+    advice: str = ""
 
     def _key(self) -> Hashable:
         return self.filename, self.lineno, self.function, self.cause

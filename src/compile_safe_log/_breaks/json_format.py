@@ -30,6 +30,7 @@ _OPTIONAL: dict[str, Any] = {
     "second_runs": [],
     "unmatched_rules": [],
     "unfinished": False,
+    "advice": "",
     "path": "",
     "qualname": "",
 }

@@ -98,7 +98,10 @@ def notes_on(item: GraphBreak) -> list[tuple[str, str]]:
 
 
 def _of_frames(title: str, events: Sequence[FrameEvent]) -> Section:
-    rows = [Row([*place(item), str(item.count), quote(item.cause)]) for item in events]
+    rows = [
+        Row([*place(it), str(it.count), quote(it.cause)], [("Fix:", it.advice)] * bool(it.advice))
+        for it in events
+    ]
     return Section(title, ["line", "function", "count", "cause"], rows)
 
 

@@ -15,10 +15,12 @@ from typing import Literal
 
 from compile_safe_log._dynamo.counting.events import Position
 from compile_safe_log._dynamo.guessing.evidence import is_log_call
+from compile_safe_log._dynamo.guessing.flow import ADDS_TO_CONTAINER
 from compile_safe_log._plan.nodes import UNKNOWN
 from compile_safe_log._policy.bytecode import DottedName
 
 Part = Literal["call", "argument", "test"]
+_WRITES = re.compile("write|open$|dump$|save|send$|put$")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -58,6 +60,35 @@ def is_a_check(at: Position) -> bool:
     if isinstance(branch.body[-1], ast.Return) and statements[1:]:
         otherwise = otherwise or getattr(statements[-2], "body", [])
     return any(isinstance(last, ast.Raise) for last in (*branch.body[-1:], *otherwise[-1:]))
+
+
+def is_a_meter(at: Position) -> bool:
+    """Return whether the statement at a place seems only to keep or return a value."""
+    match next((node for node in reversed(_nodes_around(at)) if isinstance(node, ast.stmt)), None):
+        case ast.Expr(ast.Call(ast.Attribute(_, method))):
+            return method in ADDS_TO_CONTAINER
+        case ast.Assign([target]) | ast.AugAssign(target):
+            return isinstance(target, (ast.Attribute, ast.Subscript))
+        case ast.Return(ast.Tuple() | ast.Dict() | ast.Call(ast.Attribute(_, "item" | "tolist"))):
+            return True
+    return False
+
+
+def way_to_defer(at: Position) -> str:
+    """Return the line that would defer a call at this place which seems only to write, or ""."""
+    around = _nodes_around(at)
+    function = next((node for node in reversed(around) if isinstance(node, _Function)), None)
+    calls = [node for node in around if isinstance(node, ast.Call)]
+    statement = next((node for node in reversed(around) if isinstance(node, ast.stmt)), None)
+    name = (
+        _dotted(calls[0].func)[-1] if calls and isinstance(statement, (ast.Expr, ast.With)) else ""
+    )
+    if function is None or not _WRITES.match(name):
+        return ""
+    if not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
+        return f"put `@compile_safe_log.deferred` above `def {function.name}`"
+    wrapped = f"compile_safe_log.deferred({ast.unparse(calls[0].func)})"
+    return f"add `{name} = {wrapped}` outside the compiled code, and call that"
 
 
 class _LoggingIn:

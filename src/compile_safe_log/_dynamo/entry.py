@@ -46,6 +46,6 @@ watch = releases.hide_from_dynamo(watch)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def replay_on_device(*arguments: Any) -> None:
+def replay_on_device(*arguments: Any) -> Any:
     """Run the plan of a graph that is on a GPU."""
-    on_device.run(*arguments)
+    return on_device.run(*arguments)

@@ -27,6 +27,7 @@ class _Program(NamedTuple):
     outer_frames: int
     rewind_slot: int | None
     before_writes: list[Callable[..., None]]
+    result_slot: int | None
 
 
 def prepare(plan: str, values: list[Any]) -> None:
@@ -37,10 +38,13 @@ def prepare(plan: str, values: list[Any]) -> None:
         function(values, runtime, program.inner)
 
 
-def run(plan: str, values: list[Any], later: list[Any] | None = None) -> None:
-    """Make a plan's calls. Format 1 gives `later`, for what must wait for the frame's writes."""
+def run(plan: str, values: list[Any], later: list[Any] | None = None) -> Any:
+    """Make a plan's calls, and return its result, if it has one.
+
+    Format 1 gives `later`, for what must wait for the frame's writes.
+    """
     program = _state.programs.get(plan) or _load(plan)
-    roots, inner, spare_slots, outer_frames, slot, before_writes = program
+    roots, inner, spare_slots, outer_frames, slot, before_writes, result_slot = program
     if before_writes:
         values[slot].hide()  # type: ignore[index]
     else:
@@ -54,10 +58,12 @@ def run(plan: str, values: list[Any], later: list[Any] | None = None) -> None:
         else:
             for root in roots:
                 root(values, runtime, inner)
+        return None if result_slot is None else values[result_slot]
     except BaseException as error:
         if later is None:
             raise
         later.append(error)
+        return None
     finally:
         if slot is not None and before_writes:
             values[slot].restore_rest()
@@ -108,5 +114,6 @@ def _load(plan: str) -> _Program:
         stored.outer_frames,
         stored.rewind_slot,
         functions_for(stored.statements[:early], 0),
+        stored.result_slot,
     )
     return program

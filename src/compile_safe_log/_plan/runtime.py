@@ -30,6 +30,7 @@ __all__ = ["builtins", "collections", "json", "math", "os", "pprint", "warnings"
 __all__ += ["ABSENT", "Rewind", "store"]
 
 loaded = sys.modules.__getitem__
+set_field = object.__setattr__
 
 
 def numpy() -> Any:

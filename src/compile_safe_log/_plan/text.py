@@ -43,14 +43,19 @@ class StoredPlan(NamedTuple):
     outer_frames: int
     rewind_slot: int | None = None  # the first statement fills it, before Dynamo's writes
     version: int = 1
+    result_slot: int | None = None  # holds what the compiled function returns
 
 
 def write_plan(
-    steps: Sequence[Statement], inputs: Sequence[Slot], rewind: Slot | None = None
+    steps: Sequence[Statement],
+    inputs: Sequence[Slot],
+    rewind: Slot | None = None,
+    result: Slot | None = None,
 ) -> str:
     """Return the text of a plan that is to be given the values of `inputs`."""
     read = (slot for step in steps for slot in step.reads())
-    places = {slot: place for place, slot in enumerate(dict.fromkeys([*inputs, *read]))}
+    slots = dict.fromkeys([*inputs, *read, *filter(None, [result])])
+    places = {slot: place for place, slot in enumerate(slots)}
     scopes: dict[Scope, int] = {}
     rows = [
         (
@@ -61,7 +66,15 @@ def write_plan(
     ]
     outer_frames = max(step.outer_frames for step in steps)
     spare, slot = len(places) - len(inputs), None if rewind is None else places[rewind]
-    plan = StoredPlan(list(scopes), rows, spare, outer_frames, slot, VERSION)
+    plan = StoredPlan(
+        list(scopes),
+        rows,
+        spare,
+        outer_frames,
+        slot,
+        VERSION,
+        None if result is None else places[result],
+    )
     return json.dumps(plan._asdict())
 
 

@@ -43,6 +43,10 @@ class Family:
     """Whether its instances are the program's own objects, which also do other things."""
     methods: tuple[str, ...] = ()
     """The methods of those classes that write, and change nothing but `state`."""
+    trusts_overrides: bool = False
+    """Whether those methods count whoever wrote them, and return plain tensors if anything."""
+    syncs_if: str = ""
+    """The attribute of a module with which all but its first method wait for the other ranks."""
     passes_through: tuple[str, ...] = ()
     """Other methods that those call. If one is overridden, the call is traced down to it."""
     helpers: tuple[str, ...] = ()
@@ -129,6 +133,7 @@ _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _LIGHTNING_MODULES = tuple(f"{package}.core.module:LightningModule" for package in _LIGHTNINGS)
 _FABRIC_CLASSES = tuple(f"{package}.fabric:Fabric" for package in _FABRICS)
+_METRICS = "torchmetrics.metric:Metric", "torchmetrics.collections:MetricCollection"
 _TAKE_ABSL_LEVEL = ("log", "vlog", "log_if", "log_every_n", "log_every_n_seconds", "log_first_n")
 _ABSL_FATAL = -3
 
@@ -320,6 +325,15 @@ FAMILIES = (
         name="mlflow",
         packages=("mlflow",),
         functions=("mlflow.tracking.fluent:log_metric", "mlflow.tracking.fluent:log_metrics"),
+    ),
+    replace(
+        _WRITER,
+        name="torchmetrics",
+        classes=_METRICS,
+        methods=("update", "forward", "__call__"),
+        trusts_overrides=True,  # a metric's contract is to change nothing but its own state
+        syncs_if="dist_sync_on_step",
+        state=_METRICS,
     ),
     replace(
         _METRIC_WRITER,

@@ -97,7 +97,7 @@ def method_leaf(receiver: object, name: str) -> Leaf | None:
     family = family_of(receiver, name) or family_of(receiver)
     if family is None:
         return None
-    if family.objects:
+    if family.objects or family.trusts_overrides:
         return Leaf(family, name, None, receiver) if name in family.methods else None
     member = inspect.getattr_static(receiver, name, None)
     if member is None:

@@ -29,8 +29,9 @@ _ARGUMENT_NAMES = {MODE: "mode", DISABLE: "disable_logs", EXCLUDE: "exclude_meth
 _ALIASES = {"warnings.warn": "warnings", "tqdm.write": "tqdm", "builtins.print": "print"}
 HIDDEN = "hidden"  # the branches that only eager code takes
 CHECKS = "checks"  # the asserts and raises on data that log nothing
+METERS = "meters"  # the numbers that a frame which never logs only keeps or returns
 _ADDED_BY_TRANSFORMERS = "debug_once", "info_once", "warning_once", "warning_advice"
-_KNOWN_NAMES = (*rule_names(), HIDDEN, CHECKS, *_ADDED_BY_TRANSFORMERS)
+_KNOWN_NAMES = (*rule_names(), HIDDEN, CHECKS, METERS, *_ADDED_BY_TRANSFORMERS)
 
 
 def set_arguments(

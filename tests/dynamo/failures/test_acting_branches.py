@@ -384,3 +384,16 @@ def test_a_guard_in_an_arm_that_is_never_taken_fails_once_under_fullgraph():
 
     calls = [(torch.ones(1), str(n)) for n in range(10)]
     assert len(run(step, calls.copy, backend="eager", fullgraph=True).graphs) == 2
+
+
+def test_inductors_threads_do_not_index_with_a_value_that_a_guard_rules_out(monkeypatch):
+    def step(ids):
+        if ids.max() > 2:
+            log.error("out of range")
+            return None
+        return WEIGHTS[ids]
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert torch.compile(step, backend="eager", fullgraph=True)(torch.tensor([7])) is None
+    with pytest.raises(Exception, match="may crash"):
+        torch.compile(step, fullgraph=True)(torch.tensor([7]))

@@ -116,16 +116,18 @@ def read_back(net, loss):
     return net.trainer.callback_metrics["loss"].item()
 
 
-def with_state(net, loss):
-    torch.compiler.disable(net.peak.forward)(loss.detach())
-    net.log_dict({"peak": net.peak}, on_epoch=True)
+def test_lightning_logs_a_metric_object():
+    def report(net, loss):
+        net.peak(loss)
+        net.log_dict({"peak": net.peak}, on_epoch=True)
+
+    assert_as_eager(report)
 
 
 @pytest.mark.parametrize(
     ("report", "why"),
     [
         (read_back, "goes on to read"),
-        (with_state, "object with state"),
         (lambda net, loss: net.log("loss", loss, enable_graph=True), "autograd graph"),
     ],
 )
@@ -248,12 +250,13 @@ def test_the_example_trains_as_one_graph_and_writes_eagers_numbers(tmp_path):
 
 
 TWO_RANKS = """
-    import lightning, torch, torch.distributed as dist, compile_safe_log
+    import lightning, torch, torch.distributed as dist, torchmetrics, compile_safe_log
 
     class Net(lightning.LightningModule):
         def __init__(self, reduces_later, is_compiled):
             super().__init__()
             self.layer, self.reduces_later, self.seen = torch.nn.Linear(3, 1), reduces_later, []
+            self.accuracy = torch.nn.ModuleList(torchmetrics.Accuracy("binary") for _ in range(2))
             self.step = torch.compile(self.loss, backend="aot_eager") if is_compiled else self.loss
 
         def loss(self, batch):
@@ -264,10 +267,15 @@ TWO_RANKS = """
             if self.reduces_later:
                 dist.all_reduce(total)
             self.log_dict({"peak": batch.max()}, sync_dist=True, reduce_fx="max")
+            accuracy = self.accuracy[self.training]
+            accuracy(self.layer(batch)[:, 0].sigmoid(), batch[:, 0] > 0)
+            self.log("train" if self.training else "validation", accuracy, on_epoch=True)
             return loss * total.cos()
 
         def training_step(self, batch):
             return self.step(batch)
+
+        validation_step = training_step
 
         def on_train_batch_end(self, *_):
             self.seen.append({k: v.item() for k, v in self.trainer.callback_metrics.items()})
@@ -283,8 +291,10 @@ TWO_RANKS = """
             enable_checkpointing=False, enable_progress_bar=False,
         )
         with compile_safe_log.count_graph_breaks() as counted:
-            trainer.fit(net, torch.utils.data.DataLoader(torch.randn(24, 3), batch_size=4))
-        metrics = [*net.seen, trainer.callback_metrics["loss_epoch"].item()]
+            data = torch.utils.data.DataLoader(torch.randn(24, 3), batch_size=4)
+            trainer.fit(net, data, data)
+        final = ("loss_epoch", "train_epoch", "validation")
+        metrics = [*net.seen, *(trainer.callback_metrics[name].item() for name in final)]
         return metrics, [item.why for item in counted.breaks], len(counted.deferred)
 
     runs = [fit(collective, compiled) for collective in (0, 1) for compiled in (0, 1)]
@@ -299,9 +309,9 @@ def test_two_ranks_that_sync_get_eagers_metrics(tmp_path):
     interface = "lo" if sys.platform == "linux" else "lo0"
     python(tmp_path, TWO_RANKS, launcher=launcher, GLOO_SOCKET_IFNAME=interface)
     ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)]
-    assert ranks[0][0][0] == ranks[1][0][0], "the ranks did not sync"
+    assert ranks[0][0][0][-3:] == ranks[1][0][0][-3:], "the ranks did not sync"
     for eager, compiled, eager_with_collective, with_collective in ranks:
         torch.testing.assert_close(compiled[0], eager[0])
-        assert compiled[1:] == ([], 2)
+        assert compiled[1:] == ([], 4)
         torch.testing.assert_close(with_collective[0], eager_with_collective[0])
         assert any("place among collectives" in why for why in with_collective[1])

@@ -41,6 +41,7 @@ from compile_safe_log._plan.nodes import (
     runtime_call,
 )
 from compile_safe_log._policy import refusals
+from compile_safe_log._policy.leaves import family_of
 from compile_safe_log._policy.operations import Kind, pure_function
 
 _VIEWS = {type({}.keys()): "keys", type({}.values()): "values", type({}.items()): "items"}
@@ -67,6 +68,10 @@ class _References(dict[tuple[Source, int], Input]):
     """So that an object is loaded once, however many calls get it."""
 
 
+class Examples(dict[int, object]):
+    """For each container that the plan changes, by its id: a copy with those changes made."""
+
+
 class _UsedUp(set[Step]):
     """The iterators that have been handed to something."""
 
@@ -91,9 +96,13 @@ def reference(trace: Trace, value: object, source: Source, *, is_live: bool = Tr
         real=value,
         is_live=is_live
         and type(value) not in _INERT
-        and not issubclass(type(value), _HOLD_NO_TENSOR),
+        and not issubclass(type(value), _HOLD_NO_TENSOR)
+        and not family_of(value, "__call__"),  # a metric, whose tensors only its own calls change
     )
-    return trace.part(_References).setdefault((source, id(value) + item.is_live), item)
+    item = trace.part(_References).setdefault((source, id(value) + item.is_live), item)
+    if is_inert:
+        item.example = trace.part(Examples).get(id(value), value)
+    return item
 
 
 class Capture:

@@ -83,7 +83,8 @@ def take(trace: Trace, tx: Translator, jump: Instruction) -> bool:
             # For a plain switch, Dynamo's own guard is the best there is, if it is kept.
             if trace.has_guards or guess.does_more(trace, tx, index):
                 return False
-        evidence = guess.for_branch(trace, tx, index)
+        is_read = is_host(test) and test.step.has_tensor
+        evidence = guess.for_branch(trace, tx, index, is_common=not is_read)
         if evidence is Evidence.NONE or not guess.may_speculate(trace, tx, evidence):
             return False
     truth = _truth(trace, tx, test)

@@ -16,7 +16,7 @@ from compile_safe_log._plan.device_notes import DeviceNotes, read_notes
 _MOST_CALLS_NAMED = 20
 
 
-def run(plan: str, values: list[Any], later: list[Any] | None, notes_text: str) -> None:
+def run(plan: str, values: list[Any], later: list[Any] | None, notes_text: str) -> Any:
     """Run a plan, with its reads of the device batched."""
     notes = read_notes(notes_text)
     for place in notes.borrowed:
@@ -24,16 +24,15 @@ def run(plan: str, values: list[Any], later: list[Any] | None, notes_text: str) 
         values[place] = value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
     if hardware.is_capturing():
         _warn_of_capture(notes)
-        runner.run(runner.without_steps(plan, tuple(notes.unsafe_steps)), values, later)
-    elif not notes.tensors or missing.get("transfers"):
-        runner.run(plan, values, later)
-    else:
-        reads = BatchedReads(values, notes.tensors)
-        try:
-            with reads:
-                runner.run(plan, values, later)
-        finally:
-            reads.release()
+        return runner.run(runner.without_steps(plan, tuple(notes.unsafe_steps)), values, later)
+    if not notes.tensors or missing.get("transfers"):
+        return runner.run(plan, values, later)
+    reads = BatchedReads(values, notes.tensors)
+    try:
+        with reads:
+            return runner.run(plan, values, later)
+    finally:
+        reads.release()
 
 
 def _warn_of_capture(notes: DeviceNotes) -> None:

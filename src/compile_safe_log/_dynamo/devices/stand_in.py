@@ -51,10 +51,10 @@ def counting_reads(device: str) -> Iterator[list[int]]:
     """Yield the size of each read that plans make. Compile and run inside the block."""
     counter = ReadCounter()
 
-    def counted(function: Callable[..., None]) -> Callable[..., None]:
-        def run(*arguments: Any) -> None:
+    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
             with counter:
-                function(*arguments)
+                return function(*arguments)
 
         return run
 

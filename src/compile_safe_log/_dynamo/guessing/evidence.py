@@ -24,7 +24,12 @@ from compile_safe_log._policy.leaves import logger_under
 _WORDS = frozenset({*LEVELS, *SYNONYMS, "log", "logger", "print", "write", "report", "record"})
 _LOGGER_WORDS = frozenset({"log", "logger", "logging", "getlogger", "getchild", "writer"})
 # Not `update` or `add`, which are far more often a container's or a tensor's.
-_METHODS = {name for family in FAMILIES for name in family.methods} - {*dir(set), "set"}
+_METHODS = {name for family in FAMILIES for name in family.methods} - {
+    *dir(set),
+    "set",
+    "forward",
+    "__call__",
+}
 _DEEPEST_HELPER = 3
 
 

@@ -17,7 +17,9 @@ from compile_safe_log._dynamo.internals.protocols import Instruction
 from compile_safe_log._dynamo.tracing.call_stack import JUMPS
 from compile_safe_log._policy.bytecode import DottedName, dotted_names
 
-ADDS_TO_CONTAINER = frozenset({"append", "extend", "insert", "add", "update", "setdefault"})
+ADDS_TO_CONTAINER = frozenset(
+    {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+)
 _CHECKS_OR_UPDATES = re.compile(r"_assert\w*|_check\w*|[a-z]\w*_")
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 _STORES = ("STORE_FAST", "STORE_DEREF")
@@ -32,6 +34,8 @@ class Uses:
     is_other: bool = False  # the program itself seems to use it
     is_returned: bool = False
     is_kept: bool = False  # it goes back into the attribute, global or item that it came from
+    is_stored: bool = False  # it goes into another attribute, global or item
+    is_added: bool = False  # its statement adds to a container
     is_passed: bool = False  # to a call whose result is thrown away
     names: list[DottedName] = field(default_factory=list)  # what those statements read
     # The jumps that test it, each with whether that is all the test does, as in `if parts:`.
@@ -138,7 +142,7 @@ class Flow:
         if name in ("STORE_ATTR", "STORE_GLOBAL"):
             loads = self.loads[variable_name(item)]
             is_update = any(self.lines[load] == self.lines[index] for load in loads if load < index)
-            return Uses(is_other=not is_update, is_kept=True, variables=[variable_name(item)])
+            return Uses(is_stored=not is_update, is_kept=True, variables=[variable_name(item)])
         if name == "STORE_SUBSCR":
             return self._item(start, index)
         if name == "POP_TOP" and "CALL" in self.code[index - 1].opname:
@@ -154,10 +158,12 @@ class Flow:
         first = self.statement_start(end, self._operand_start(end + 1, 1))
         names = dotted_names(self.code[first:end])
         if names and len(names[0]) == 2 and names[0][1] in ADDS_TO_CONTAINER:
-            return Uses(variables=[names[0][0]], names=names[:1], is_other=self._is_global(first))
+            stays = self._is_global(first)
+            return Uses(variables=[names[0][0]], names=names[:1], is_stored=stays, is_added=True)
         if names and _CHECKS_OR_UPDATES.fullmatch(names[0][-1]):
             return Uses(is_other=True)
-        return Uses(is_passed=True, names=names)
+        is_added = any(name[1:] and name[-1] in ADDS_TO_CONTAINER for name in names)
+        return Uses(is_passed=True, names=names, is_added=is_added)
 
     def _operand_start(self, index: int, count: int) -> int:
         """Return where the code begins that pushes the top `count` operands of an instruction."""
@@ -190,7 +196,8 @@ class Flow:
             if self._is_augmented(store) or len(on_line) > 1 or self.code[start] is loads[-1]:
                 return Uses(is_kept=True, variables=[name])
         is_variable = loads[0].opname.startswith(_LOADS)
-        return Uses(variables=[loads[0].argval]) if is_variable else Uses(is_other=True)
+        holders = [loads[0].argval] if is_variable else []
+        return Uses(variables=holders, is_stored=not is_variable, is_added=True)
 
 
 def variable_name(item: Instruction) -> str:

@@ -56,21 +56,22 @@ def may_speculate(
     memory = trace.memory
     needed = Evidence.LIKELY if is_common else Evidence.WEAK
     # Code that never logs is traced twice at most.
-    if memory.restarted_before_any_log_call and not trace.has_logged:
+    is_quiet = not (trace.has_logged or trace.meters_by_rule or memory.logs)
+    if memory.restarted_before_any_log_call and is_quiet:
         needed = Evidence.CERTAIN
     limit = _RESTARTS_BEFORE_CAUTION if is_common else _RESTARTS_BEFORE_GIVING_UP
     if evidence < needed or memory.restarts >= limit:
         return False
     if trace.has_verdict(Verdict.USED, tx):
         return False
-    trace.has_doubt |= evidence < Evidence.CERTAIN
+    trace.has_doubt |= evidence < Evidence.CERTAIN and not trace.meters_by_rule
     return True
 
 
 def for_value(
     trace: Trace, tx: Translator, *, is_common: bool = False, may_be_tested: bool = True
 ) -> Evidence:
-    """Return how likely it is that the current instruction's result is only logged."""
+    """Return how likely it is that the current instruction's result is only logged or kept."""
     if trace.condition is not None and not is_common:
         return Evidence.CERTAIN
     best = Evidence.NONE
@@ -80,8 +81,13 @@ def for_value(
         uses = flow_of(trace, frame).uses([(frame.instruction_pointer or 0) - 1])
         if uses.is_other:
             return Evidence.NONE
+        is_result = uses.is_returned and parent_of(frame) is None and not is_common
+        if uses.is_kept or uses.is_stored or uses.is_added or is_result:
+            best = max(best, for_meter(trace, is_common))
+        if uses.is_stored and best is Evidence.NONE:
+            return Evidence.NONE
         for jump, is_bare in uses.tests:
-            evidence = for_branch(trace, frame, jump)
+            evidence = for_branch(trace, frame, jump, is_common=is_common)
             if not may_be_tested or (is_common and does_more(trace, frame, jump)):
                 evidence = Evidence.NONE
             if evidence is Evidence.NONE and not is_bare:
@@ -91,6 +97,21 @@ def for_value(
         if best is Evidence.CERTAIN or not uses.is_returned:
             break
     return best
+
+
+def is_added_to(trace: Trace, tx: Translator) -> bool:
+    """Return whether the current instruction seems to be in a statement that fills a container."""
+    uses = flow_of(trace, tx).uses([tx.instruction_pointer - 1])
+    return uses.is_added or uses.is_kept
+
+
+def for_meter(trace: Trace, is_common: bool) -> Evidence:
+    """Return the evidence for a value that seems only to be kept. That needs a frame that logs."""
+    if trace.meters_by_rule or trace.has_logged or trace.memory.logs:
+        return Evidence.LIKELY
+    trace.has_missed_meter |= is_common
+    # A read of a tensor would end the graph here, before any log call could be met.
+    return Evidence.NONE if is_common else Evidence.WEAK
 
 
 def is_inside_logging(trace: Trace, tx: Translator) -> bool:
@@ -105,8 +126,8 @@ def is_inside_logging(trace: Trace, tx: Translator) -> bool:
     return is_loggers or is_in_whole_helper(trace) or for_value(trace, tx) is Evidence.CERTAIN
 
 
-def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
-    """Return how likely it is that this `if` exists only for logging."""
+def for_branch(trace: Trace, tx: Translator, jump: int, *, is_common: bool = True) -> Evidence:
+    """Return how likely it is that this `if` exists only for logging, or for a meter."""
     if (Verdict.NATIVE_BRANCH, ((id(tx.f_code), jump + 1),)) in trace.verdicts:
         return Evidence.NONE
     arms = junctions_of(trace, tx).arms(jump)
@@ -118,12 +139,14 @@ def for_branch(trace: Trace, tx: Translator, jump: int) -> Evidence:
         return scales.of_names(itertools.chain(*levels), look_up)
     evidence = scales.of_names(arms.names, look_up)
     uses = flow_of(trace, tx).uses(arms.results)
-    if not uses.is_other:
+    if not (uses.is_other or uses.is_stored):
         evidence = max(evidence, _weigh(trace, tx, uses))
         if arms.results and any(map(_is_leaf, tx.stack)):
             evidence = Evidence.CERTAIN
         elif uses.is_returned and (caller := parent_of(tx)) is not None:
             evidence = max(evidence, for_value(trace, caller))
+    if evidence <= Evidence.WEAK and arms.keep_state and not (uses.is_other or arms.leave):
+        return for_meter(trace, is_common)
     return evidence if evidence > Evidence.WEAK else Evidence.NONE
 
 
@@ -162,7 +185,8 @@ def _is_native(trace: Trace, receiver: object, function: object, name: str) -> b
 def does_more(trace: Trace, tx: Translator, jump: int) -> bool:
     """Return whether the arms of a jump seem to do more than log."""
     arms = junctions_of(trace, tx).arms(jump)
-    return arms.leave or flow_of(trace, tx).uses(arms.results).is_other
+    uses = flow_of(trace, tx).uses(arms.results)
+    return arms.leave or uses.is_other or uses.is_stored
 
 
 def for_callable(trace: Trace, tx: Translator, variable: Variable | None) -> Evidence:

@@ -110,7 +110,7 @@ def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
         target.variable.realize()  # for Dynamo's guard on it
     elif target.method_name and target.receiver is not None:
         has_fields = not inspect.isclass(leaf.receiver) and hasattr(leaf.receiver, "__dict__")
-        if has_fields and not leaf.family.objects:
+        if has_fields and not (leaf.family.objects or leaf.family.trusts_overrides):
             guard_not_shadowed(trace, target.receiver.source, target.method_name)
     elif target.needs_tracing:
         guard(trace, target.source, "ID_MATCH")
@@ -188,6 +188,7 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     step = Step(Call(function, args, kwargs), handling=handling, is_in_try=is_in_try)
     step.callee, step.message, step.fields = leaf.label, message, leaf.family.result_fields
     step.may_get_copies = leaf.family is not DEFERRED
+    step.is_inert |= leaf.family.trusts_overrides
     if "stack_info" in kwargs and leaf.logger is not None:
         step.context = runtime_call("eager_stack", receiver or Input(real=leaf.logger))
     writers.note_call(trace, tx, step, target, leaf)

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from types import FunctionType
 
 from compile_safe_log import _state
-from compile_safe_log._dynamo.conditions import containers, hidden, state
+from compile_safe_log._dynamo.conditions import hidden
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales
 from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import is_a, real_value, unwrap
+from compile_safe_log._dynamo.kept import attributes, containers
 from compile_safe_log._dynamo.log_calls import (
     deferral,
     helpers,
@@ -83,7 +84,9 @@ def attribute(
         owner, after = targets.behind_super(owner, name)
         if after is None:
             return None
-    elif "branches" in _state.seams and (kept := state.read(trace, tx, owner, name)) is not None:
+    elif (
+        "branches" in _state.seams and (kept := attributes.read(trace, tx, owner, name)) is not None
+    ):
         return kept
     receiver = receiver_value(owner)
     is_logger = isinstance(receiver, logging.Logger)
@@ -188,7 +191,7 @@ def _read_by_name(
         return None
     writers.note_read(trace, owner, name)
     if "branches" in _state.seams and (
-        kept := state.read(trace, tx, owner, name, reader, *default)
+        kept := attributes.read(trace, tx, owner, name, reader, *default)
     ):
         return kept
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from compile_safe_log import _state
 from compile_safe_log._dynamo.capture import held_tensors, safe_writes
 from compile_safe_log._dynamo.capture.writes import Writes
-from compile_safe_log._dynamo.conditions import containers, outcomes, state
+from compile_safe_log._dynamo.conditions import outcomes
 from compile_safe_log._dynamo.failures import recovery, run_ahead
 from compile_safe_log._dynamo.internals.protocols import Translator
+from compile_safe_log._dynamo.kept import attributes, containers, values
 from compile_safe_log._dynamo.log_calls import back_off, writers
 from compile_safe_log._dynamo.messages import late_text
 from compile_safe_log._dynamo.tracing import random_draws, tensor_copies
@@ -27,8 +28,12 @@ def finish(trace: Trace, tx: Translator) -> tuple[list[Step], Step | None]:
     """Return the steps to run after the graph, and their `Rewind`. Trace again if one cannot."""
     if trace.is_restarting or (trace.has_doubt and not trace.has_logged):
         trace.restart()  # code that never logs must compile as without the package
+    if trace.has_logged and trace.has_missed_meter and not trace.memory.logs:
+        trace.memory.logs = True
+        trace.restart()
     containers.finish(trace)
-    state.finish(trace, tx)
+    attributes.finish(trace, tx)
+    values.finish(trace, tx)
     outcomes.guard_all(trace)
     if trace.has_logged:
         late_text.mark_stale(trace)

@@ -9,6 +9,8 @@ import logging
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
+
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.evidence import Evidence, Scales
 from compile_safe_log._dynamo.internals import names, releases, variables
@@ -81,6 +83,8 @@ def find(
         owner, name, after = unwrap(function.receiver), function.method_name, function.after
         return _of_attribute(trace, tx, owner, name, after, args, kwargs)
     real = real_value(function)
+    if issubclass(type(real), torch.nn.Module) and leaves.family_of(real, "__call__"):
+        return _of_attribute(trace, tx, function, "__call__", None, args, kwargs)
     if type(real) is functools.partial and variables.is_unrealized(function):
         if guess.for_callable(trace, tx, function) is Evidence.NONE:
             return None

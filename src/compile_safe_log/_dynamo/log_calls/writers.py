@@ -20,7 +20,7 @@ from compile_safe_log._dynamo.tracing.steps import Step
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._policy import held_tensors, refusals
 from compile_safe_log._policy.families import METRICS, Limit
-from compile_safe_log._policy.leaves import Leaf, is_instance
+from compile_safe_log._policy.leaves import Leaf, family_of, is_instance
 from compile_safe_log._policy.refusals import Refusal
 
 _CONTAINERS = (list, dict, set, collections.deque)
@@ -38,13 +38,16 @@ def check_arguments(target: Target, leaf: Leaf) -> None:
     for limit in leaf.family.limits:
         if _exceeds(target, leaf, limit):
             raise limit.refusal(limit.parameter)
+    if (switch := leaf.family.syncs_if) and leaf.name != leaf.family.methods[0]:
+        if any(vars(module).get(switch) for module in leaf.receiver.modules()):
+            raise refusals.joins_collective(switch)
 
 
 def note_call(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Leaf) -> None:
     """Record a call that goes into the plan. What follows may still have it refused."""
     calls, family = trace.part(_Calls), leaf.family
     for value in _given_objects(target) if METRICS in family.other_names else ():
-        if issubclass(type(value), torch.nn.Module):
+        if issubclass(type(value), torch.nn.Module) and not family_of(value, "__call__"):
             raise refusals.object_with_state(type(value).__name__)
     if family.collective is not None and _exceeds(target, leaf, family.collective):
         refusal = family.collective.refusal(family.collective.parameter)

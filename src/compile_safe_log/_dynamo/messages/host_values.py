@@ -36,7 +36,7 @@ from compile_safe_log._dynamo.tracing.call_stack import may_catch
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
 from compile_safe_log._dynamo.tracing.purity import storages_of
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
-from compile_safe_log._dynamo.tracing.steps import Refused, Step, try_out
+from compile_safe_log._dynamo.tracing.steps import Notes, Refused, Step, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace, autocast_state
 from compile_safe_log._plan import nodes
 from compile_safe_log._plan.nodes import UNKNOWN, Items, Literal, Node, Operation, RuntimeName
@@ -168,6 +168,9 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
         step.is_inert = True
         step.example = "" if example is UNKNOWN and kind is Kind.TEXT else example
 
+    # Arithmetic has no example where the examples' values make it fail, as a count of zero does.
+    numbers = map(_is_number, step.operands())
+    step.is_number = kind is Kind.NUMBER or (isinstance(step.value, Operation) and all(numbers))
     step.is_stateful |= kind is Kind.FIXED
     is_computed = example is UNKNOWN or isinstance(example, (torch.Tensor, tuple))
     if step.has_tensor and is_computed and (changed := autocast_state() - trace.autocast):
@@ -175,11 +178,17 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
         step.context = nodes.runtime_call("autocast", *states)
 
 
+def _is_number(slot: Notes) -> bool:
+    return type(slot.example) in nodes.SCALARS or (isinstance(slot, Step) and slot.is_number)
+
+
 def _may_hold_operands(step: Step, kind: Kind) -> bool:
     """Return whether a result may be, contain or share memory with what it is computed from."""
     if isinstance(step.example, torch.Tensor):
         examples = (slot.example for slot in step.operands())
         return bool(storages_of([step.example]) & storages_of(examples))
+    if step.is_number:
+        return False
     is_own_array = getattr(step.example, "base", UNKNOWN) is None
     return type(step.example) not in nodes.SCALARS and kind is not Kind.READ and not is_own_array
 

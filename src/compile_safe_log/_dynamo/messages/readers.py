@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, is_plain_data, reference
+from compile_safe_log._dynamo.capture.arguments import (
+    Capture,
+    Examples,
+    Purpose,
+    is_plain_data,
+    reference,
+)
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.evidence import Evidence
@@ -32,7 +38,9 @@ def read(
     # An item may be a tensor on a later step.
     whole = reference(trace, real_value(owner), owner.source, is_live=method == "__getitem__")
     step = Step(method_call(whole, method, *map(Capture(trace, tx, Purpose.VALUE), args)))
-    examples = {slot: slot.example for slot in step.operands()} | {whole: whole.real}
+    examples = {slot: slot.example for slot in step.operands()} | {
+        whole: trace.part(Examples).get(id(whole.real), whole.real)
+    }
     if step.refusal or any(example is UNKNOWN for example in examples.values()):
         return None
     try:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from compile_safe_log._dynamo.capture import safe_writes
-from compile_safe_log._dynamo.conditions import branches, containers, state
+from compile_safe_log._dynamo.conditions import branches
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
+from compile_safe_log._dynamo.kept import attributes, containers, returned
 from compile_safe_log._dynamo.seams.opcodes import Handler, precede, symbol_of
 from compile_safe_log._dynamo.tracing import log_only
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -19,7 +20,8 @@ def patch(patches: Patches) -> None:
         **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
         **dict.fromkeys(_ITERATING, _iterate),
         "IMPORT_NAME": _import,
-        "STORE_ATTR": lambda trace, tx, i: state.store_attribute(trace, tx, i.argval),
+        "RETURN_VALUE": lambda trace, tx, _: returned.take(trace, tx),
+        "STORE_ATTR": lambda trace, tx, i: attributes.store_attribute(trace, tx, i.argval),
         "STORE_SUBSCR": lambda trace, tx, _: containers.store_item(trace, tx),
         "BINARY_SUBSCR": lambda trace, tx, _: containers.read_item(trace, tx),
         "BINARY_OP": lambda trace, tx, i: symbol_of(i) == "[]" and containers.read_item(trace, tx),

@@ -28,6 +28,10 @@ class _Plan(NamedTuple):
     device_notes: str
 
 
+class _Result:
+    name = ""  # of the local that holds what the plan has returned
+
+
 def patch(patches: Patches) -> None:
     patches.wrap(names.COMPILE_SUBGRAPH, _end_graph)
     patches.wrap(names.CODEGEN_SUFFIX, _around_writes)
@@ -43,7 +47,7 @@ def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
     if steps or trace.part(recovery.Recovery).test_inputs:
         inputs = inputs_of(steps)
         notes = placement.write_notes(trace, steps, inputs)
-        text = write_plan(steps, inputs, rewind) if steps else ""
+        text = write_plan(steps, inputs, rewind, trace.result) if steps else ""
         plan = _Plan(trace, text, inputs, rewind is not None, notes)
         # An entry in this list keeps Dynamo from a short cut that has no `codegen_suffix`.
         tx.debug_locals = [*reordered, (plan, [])]
@@ -53,6 +57,9 @@ def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
         tx.debug_locals = reordered
     if trace.is_restarting:
         trace.restart()
+    if steps and trace.result is not None:  # Dynamo has left None on the stack, to be returned
+        load = names.create_instruction("LOAD_FAST", argval=trace.part(_Result).name)
+        output.add_output_instructions([names.create_instruction("POP_TOP"), load])
     for decision in dict.fromkeys(trace.decisions) if trace.memory.stage is Stage.WHOLE else ():
         _decisions.publish(decision)
     return result
@@ -86,4 +93,5 @@ def _around_writes(
         call_entry(codegen, "replay_on_device", text, values, Input(real=None), notes)
     else:
         call_entry(codegen, "replay", text, values)
-    codegen.append_output(names.create_instruction("POP_TOP"))
+    plan.trace.part(_Result).name = output.new_var("log_result")
+    codegen.append_output(codegen.create_store(plan.trace.part(_Result).name))

@@ -6,11 +6,11 @@ from typing import Any
 
 from compile_safe_log import _state
 from compile_safe_log._dynamo.capture.writes import Writes
-from compile_safe_log._dynamo.conditions import state
 from compile_safe_log._dynamo.internals import names, side_effects
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Variable
 from compile_safe_log._dynamo.internals.variables import is_a
+from compile_safe_log._dynamo.kept import attributes
 from compile_safe_log._dynamo.log_calls import back_off
 from compile_safe_log._dynamo.tracing.outside import Outside, Seen
 from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
@@ -28,7 +28,7 @@ def _store_attribute(
 ) -> None:
     trace = _trace_of(effects)
     if trace is not None and "branches" in _state.seams:
-        if (marker := state.divert(trace, owner, name, value)) is not None:
+        if (marker := attributes.divert(trace, owner, name, value)) is not None:
             original(owner, name, marker)
             return
     original()

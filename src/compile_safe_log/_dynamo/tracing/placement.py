@@ -14,7 +14,7 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.translators import contexts_of
 from compile_safe_log._dynamo.internals.variables import is_a, unwrap
 from compile_safe_log._dynamo.tracing import purity
-from compile_safe_log._dynamo.tracing.steps import Input, Step
+from compile_safe_log._dynamo.tracing.steps import Input, Step, upstream
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.device_notes import DeviceNotes
 from compile_safe_log._plan.nodes import Attribute, Call, Node, Slot, walk
@@ -81,6 +81,7 @@ def write_notes(trace: Trace, steps: Sequence[Step], inputs: Sequence[Input]) ->
             match node:
                 case Call(Attribute(Call(Attribute(owner, "clone")) | owner, name)):
                     wanted_whole.update([owner] * (name in _READ_EVERY_ELEMENT))
+    unsafe -= upstream(filter(None, [trace.result]))  # a result cannot be left out
     notes = DeviceNotes(
         [(n, [*readers[i]], i in wanted_whole) for n, i in enumerate(inputs) if i.is_on_device],
         [place for place, item in enumerate(inputs) if item.is_borrowed],

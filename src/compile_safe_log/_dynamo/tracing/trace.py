@@ -26,7 +26,7 @@ from compile_safe_log._plan.nodes import Node
 from compile_safe_log._policy.leaves import is_logging_module
 from compile_safe_log._policy.modes import Rules, leaves_all_native
 from compile_safe_log._policy.refusals import Refusal
-from compile_safe_log._settings.mode_rules import current_rules
+from compile_safe_log._settings.mode_rules import METERS, current_rules
 
 _ATTRIBUTE = "_compile_safe_log"
 _Part = TypeVar("_Part")
@@ -55,6 +55,9 @@ class Trace:
         self.sites_in_try: list[Site] = []  # those where the program could catch an op's error
         self.has_logged = False  # whether a log call has been met, or a logger asked or entered
         self.has_doubt = False  # whether a value was put off on a guess that rests on no leaf
+        self.meters_by_rule = rules.by_name.get(METERS) == "defer"
+        self.has_missed_meter = False  # whether state was left to Dynamo before any log call
+        self.result: Step | None = None  # the function's return value, if the plan builds it
         self.autocast = autocast_state()
         self.has_own_nodes = False
         self.refusal_behind_break: Refusal | None = None  # while Dynamo has what was refused

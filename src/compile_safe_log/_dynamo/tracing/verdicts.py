@@ -59,5 +59,6 @@ class Memory:
     stage: Stage = Stage.WHOLE
     error: Exception | None = None  # which ended the attempt with the whole package
     is_our_error: bool | None = None  # None until the attempt without the package has told
+    logs: bool = False  # whether the frame is known to log, so that its meters are kept
     restarts: int = 0
     restarted_before_any_log_call: bool = False

@@ -1,4 +1,4 @@
-"""Flags and counters that only logging uses: the plan reads and writes them, in order.
+"""Attributes and globals that the plan reads and writes, in order.
 
 Dynamo's own table of the frame's writes gets a host value in the place of each. So a read by any
 other route finds that value, and using it hands the state back to Dynamo.
@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import inspect
 import logging
-import numbers
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
+from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, is_plain_data, reference
 from compile_safe_log._dynamo.capture.writes import Writes, path_for
 from compile_safe_log._dynamo.conditions import branches
 from compile_safe_log._dynamo.guessing import guess
@@ -23,10 +21,10 @@ from compile_safe_log._dynamo.internals import names, side_effects, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, guarded_sources
 from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
+from compile_safe_log._dynamo.kept.values import Keeper, guard_kind, has_host_value, may_keep_here
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
-from compile_safe_log._dynamo.tracing.guards import guard_that
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper, open_proofs
-from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
+from compile_safe_log._dynamo.tracing.speculative import HostValue, record
 from compile_safe_log._dynamo.tracing.steps import Step, ingredients, inputs_of, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import (
@@ -34,17 +32,12 @@ from compile_safe_log._plan.nodes import (
     UNKNOWN,
     Attribute,
     Literal,
-    Node,
     Operation,
     runtime_call,
 )
 
 _PLAIN_SETTERS = object.__setattr__, type.__setattr__, torch.nn.Module.__setattr__
 _PLAIN_GETTERS = object.__getattribute__, type.__getattribute__
-# What works on a value of one type works on these. None is only ever tested or shown.
-_NUMBERS = int, float, numbers.Real
-_ALIKE: dict[type, tuple[type, ...]] = dict.fromkeys((int, float, bool), _NUMBERS)
-_ALIKE |= {str: (str,), type(None): (type(None), str, *_NUMBERS)}
 _LOGGER_FIELDS = frozenset(vars(logging.Logger("fields")))
 
 
@@ -95,40 +88,28 @@ def read(
         return None
     if reader != "hasattr" and example is not UNKNOWN:
         absent = example if default else UNKNOWN
-        if not guard_kind(trace, tx, owner, name, lambda it: getattr(it, name, absent)):
+        if not guard_kind(
+            trace, tx, real, owner.source, name, lambda it: getattr(it, name, absent)
+        ):
             return None
     step.example, step.is_inert, step.is_stateful = example, True, stored is not None
     trace.part(Writes).show(trace, tx, step)
     return record(trace, tx, step)
 
 
-def guard_kind(
-    trace: Trace, tx: Translator, owner: Variable, name: str, get: Callable[[Any], object]
-) -> bool:
-    """Compile again once outside code puts another kind of value there. False if it holds one."""
-    real = real_value(owner)
-    if (kind := type(get(real))) not in _ALIKE:
-        return False
-    # A format for an int fails on a float, and an `except` block must still get that error.
-    has_try = may_catch(tx) or any(item.opname == "POP_EXCEPT" for item in tx.instructions)
-    kinds = (kind,) if has_try and kind in (int, float) else _ALIKE[kind]
-    claim = f"its {name} is of type {' or '.join(kind.__name__ for kind in kinds)}"
-    guard_that(trace, owner.source, real, claim, lambda it: isinstance(get(it), kinds))
-    return True
-
-
 def store_attribute(trace: Trace, tx: Translator, name: str) -> bool:
     """Carry out STORE_ATTR, because `Module.__setattr__` would look at the value."""
     value, owner = map(unwrap, tx.stack[-2:])
     is_logger = issubclass(type(real_value(owner)), logging.Logger)
-    if not (_must_keep(trace, value) or is_logger) or not is_scalar(value):
+    if not (_must_keep(trace, value) or is_logger) or not _is_plain(value):
         return False
-    if not _may_keep(trace, owner, name):
+    if not _may_keep(trace, owner, name, is_read=False):
         return False
     owner = owner.realize()
     is_function = type(real_value(owner)) is FunctionType
     if (is_logger or is_function) and guess.may_speculate(trace, tx):
-        _keep(trace, tx, owner, name, value)  # Dynamo could not store it
+        if _keep(trace, tx, owner, name, value) is None:  # Dynamo could not store it
+            return False
     elif not side_effects.store_field(trace.output, owner, name, value):
         return False
     tx.popn(2)
@@ -152,7 +133,7 @@ def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variabl
         chosen = branches.choose(trace, tx, test, value, earlier)  # type: ignore[arg-type]
         trace.condition = test
         return chosen
-    if owner.source is None or trace.region is not None or not is_scalar(value):
+    if owner.source is None or trace.region is not None or not _is_plain(value):
         return None
     return _keep(trace, tx, owner, name, value) if guess.may_speculate(trace, tx) else None
 
@@ -185,26 +166,24 @@ def _deny_if_read_otherwise(trace: Trace, tx: Translator, kept: _Kept) -> None:
             trace.deny(step for marker in kept.by_name[name] for step in ingredients(marker))
 
 
-def _keep(trace: Trace, tx: Translator, owner: Variable, name: str, value: Variable) -> HostValue:
+def _keep(
+    trace: Trace, tx: Translator, owner: Variable, name: str, value: Variable
+) -> HostValue | None:
     kept, writes = trace.part(_Kept), trace.part(Writes)
-    capture, condition = Capture(trace, tx, Purpose.VALUE), trace.condition
-
-    place = writes.attribute(owner, name)
-
-    def write(new: Node) -> Step:
-        step = Step(runtime_call("store", *place, new), path_for(tx, owner), must_run=True)
-        step.live_inputs = []
-        writes.show(trace, tx, step)
-        return record(trace, tx, step).step
-
+    keeper, condition, place = Keeper(trace, tx), trace.condition, writes.attribute(owner, name)
+    if (new := keeper.exactly(value)) is None:
+        return None
     pending = _pending(trace, owner, name)
-    if condition is not None and pending is not None and not is_scalar(pending):
+    if condition is not None and pending is not None and not _is_plain(pending):
         open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
-    new = capture(value)
-    written = write(new)
+    is_object = is_a(owner, names.UserDefinedObjectVariable)
+    store = runtime_call("set_field", *place[1:], new) if is_object else None
+    written = Step(store or runtime_call("store", *place, new), path_for(tx, owner))
+    writes.show(trace, tx, written)
+    keeper.write(written)
     trace.condition = None
     if condition is None:
-        marker = Step(new, example=try_out(new))
+        marker = Step(new, example=try_out(new), is_number=getattr(new, "is_number", False))
     else:
         is_global = is_a(owner, names.NewGlobalVariable)
         now = Operation("[]", place[1:]) if is_global else Attribute(place[1], name)
@@ -229,26 +208,19 @@ def _pending(trace: Trace, owner: Variable, name: str) -> Variable | None:
 
 
 def _must_keep(trace: Trace, value: Variable) -> bool:
-    return trace.condition is not None or is_host(value)
+    return trace.condition is not None or has_host_value(value)
 
 
-def is_scalar(value: Variable) -> bool:
-    """Return whether a value is known to be a number, a string or None."""
-    if is_host(value):
-        return value.step.refusal is None and type(value.step.example) in SCALARS
+def _is_plain(value: Variable) -> bool:
+    """Return whether a value is a scalar, or has a part that only the plan will have."""
     is_constant = is_unrealized(value) or is_a(value, names.ConstantVariable)
-    return is_constant and type(real_value(value)) in SCALARS
+    return has_host_value(value) or (is_constant and type(real_value(value)) in SCALARS)
 
 
-def _may_keep(trace: Trace, owner: Variable, name: str) -> bool:
+def _may_keep(trace: Trace, owner: Variable, name: str, *, is_read: bool = True) -> bool:
     """Return whether an attribute holds a plain value, and using it runs no code."""
     real: Any = real_value(owner)
-    if (
-        real is UNKNOWN
-        or owner.source is None
-        or trace.region is not None
-        or is_in_whole_helper(trace)
-    ):
+    if real is UNKNOWN or owner.source is None or not may_keep_here(trace):
         return False
     kind: Any = type(real)
     if kind.__setattr__ not in _PLAIN_SETTERS or kind.__getattribute__ not in _PLAIN_GETTERS:
@@ -259,7 +231,7 @@ def _may_keep(trace: Trace, owner: Variable, name: str) -> bool:
         return False
     value = inspect.getattr_static(real, name, UNKNOWN)
     if value is not UNKNOWN:
-        return type(value) in SCALARS
+        return type(value) in SCALARS or (not is_read and is_plain_data(value))
     fallback = getattr(kind, "__getattr__", None)
     has_room = hasattr(real, "__dict__")
     return has_room and (
