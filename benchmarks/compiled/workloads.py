@@ -79,7 +79,7 @@ def _model(builder, batch, modules, size=""):
 
 def _workloads():
     for size, width, batch in mlp.SIZES:
-        for kind, line in mlp.LINES.items():
+        for kind, line in (item for item in mlp.LINES.items() if not item[1].rule):
             write = functools.partial(mlp.with_a_line_per_block, line)
             statement = line.statement.replace("VALUE", str(line.value))
             workload = Workload(

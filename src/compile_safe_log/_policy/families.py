@@ -45,6 +45,8 @@ class Family:
     """The methods of those classes that write, and change nothing but `state`."""
     trusts_overrides: bool = False
     """Whether those methods count whoever wrote them, and return plain tensors if anything."""
+    untrusted: tuple[str, ...] = ()
+    """The classes for which that does not hold. Nor does it for a module with weights."""
     syncs_if: str = ""
     """The attribute of a module with which all but its first method wait for the other ranks."""
     passes_through: tuple[str, ...] = ()
@@ -332,6 +334,7 @@ FAMILIES = (
         classes=_METRICS,
         methods=("update", "forward", "__call__"),
         trusts_overrides=True,  # a metric's contract is to change nothing but its own state
+        untrusted=("torchmetrics.wrappers.bootstrapping:BootStrapper",),
         syncs_if="dist_sync_on_step",
         state=_METRICS,
     ),

@@ -197,6 +197,13 @@ def object_with_state(name: str) -> Refusal:
     )
 
 
+def more_than_a_metric(name: str) -> Refusal:
+    return Refusal(
+        f"it runs a module ({name}) that may draw random numbers or read weights that change",
+        "Update this metric outside the compiled code.",
+    )
+
+
 def state_is_read(what: str) -> Refusal:
     return Refusal(
         f"the compiled code goes on to read {what}, which the call may change",

@@ -126,7 +126,7 @@ def left_to_pytorch(body):
         ("x.nan_to_num_()", "generated.py:4 it calls nan_to_num_"),
         ("raise ValueError('bad')", "generated.py:2 it raises"),
         ("torch.rand(1)", "generated.py:4 it calls rand"),
-        ("kept.append(1)", "generated.py:4 it changes an object"),
+        ("kept.insert(0, 1)", "generated.py:4 it changes an object"),
         ("return x * 2", "generated.py:"),
         ("print('bad')", "print is left native"),
     ],

@@ -194,3 +194,36 @@ def test_the_counter_gives_the_line_that_defers_a_writer_of_the_users():
     first, last = counted.breaks
     assert "put `@compile_safe_log.deferred` above `def write_row`" in first.advice
     assert "`writerow = compile_safe_log.deferred(writer.writerow)`" in last.advice
+
+
+def peak_of_the_history(stats, loss, name):
+    stats.history.append(loss.item())
+    stats.last = loss / max(stats.history)
+
+
+def stack_of_skips(stats, loss, name):
+    stats.history.append(loss * 2)
+    stats.last = stats.history.pop() + 1
+
+
+def stored_and_deleted(stats, loss, name):
+    stats.last = loss.item()
+    log.info("%s", stats.last)
+    del stats.last
+
+
+@pytest.mark.parametrize("report", [peak_of_the_history, stack_of_skips, stored_and_deleted])
+def test_state_is_handed_back_before_dynamo_finds_it_empty(report):
+    got, expected = (check(report, run, backend=name) for name in ("eager", None))
+    assert (str(got.results), got.messages) == (str(expected.results), expected.messages)
+    assert got.graphs
+
+
+def test_one_dict_that_is_returned_twice_is_one_dict():
+    def step(x):
+        log.info("step")
+        numbers = {"loss": x.sum().item()}
+        return numbers, numbers
+
+    first, second = torch.compile(step, backend="eager")(torch.ones(1))
+    assert first is second

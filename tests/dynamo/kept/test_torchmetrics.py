@@ -75,3 +75,27 @@ def test_a_frame_that_never_logs_and_drop_keep_every_number(monkeypatch):
 def test_calls_that_stay_native(options, use, why):
     with torch._dynamo.config.patch(recompile_limit=1):
         check(Largest(**options), use, assert_faithful, why=why)
+
+
+def test_a_metric_that_draws_random_numbers_stays_in_place():
+    metric = torchmetrics.BootStrapper(accuracy(), 2)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        got = check(metric, lambda m, *batch: [m.update(*batch)], run, backend="eager")
+    assert any("may draw random numbers" in decision.why for decision in got.decisions)
+
+
+def test_a_metric_that_reads_a_weight_which_the_step_then_changes():
+    weight = torch.ones(())
+
+    class Scaled(Largest):
+        def update(self, logits, target):
+            self.value = weight.clone()
+
+    def use(metric, *batch):
+        metric.update(*batch)
+        weight.copy_(batch[0].sum())
+
+    metric = Scaled()
+    metric.reset = lambda: weight.fill_(1)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        check(metric, use, assert_faithful, why="changes later")

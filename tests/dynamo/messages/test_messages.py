@@ -16,7 +16,6 @@ from compile_support import (
     assert_deferred,
     assert_dropped,
     assert_faithful,
-    assert_left_to_eager,
     log,
     needs_torch,
     operations,
@@ -245,7 +244,7 @@ def test_values_that_the_program_uses_too(body):
 
 
 def test_text_that_is_logged_and_returned_after_its_tensor_has_changed():
-    assert_left_to_eager(define(["v = f'{x}'", "x.mul_(2)", "log.info(v)", "return x + 1, v"]))
+    assert_deferred(define(["v = f'{x}'", "x.mul_(2)", "log.info(v)", "return x + 1, v"]))
 
 
 def test_a_value_that_the_program_stores():

@@ -21,6 +21,7 @@ def serve(function):
     with journal() as seen:
         for step, rows in enumerate((64, 1, 2, 8)):
             SETTINGS.verbose, SETTINGS.step, x = rows == 2, step, torch.ones(rows, 2)
+            SETTINGS.tag = "tag" if step % 2 else None
             torch._dynamo.mark_dynamic(x, 0)
             assert function(x).shape == x.shape
     return seen.entries
@@ -32,6 +33,7 @@ def serve(function):
         *("x.shape[0] > 16", "x.size(0) == 1", "len(x) % 8", "2 <= x.numel() // 2 < 9"),
         *("x.shape == (1, 2)", "x.shape[0] in (1, 2)", "max(x.shape[0], 1) == 1", "not len(x) - 1"),
         *("SETTINGS.verbose", "not SETTINGS.verbose", "SETTINGS.step % 2 == 1"),
+        *("SETTINGS.tag is None", "SETTINGS.tag is not None"),
         "SETTINGS.verbose or x.shape[0] == 8 and x.sum() > 0",
     ],
 )

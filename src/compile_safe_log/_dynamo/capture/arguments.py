@@ -251,7 +251,7 @@ class Capture:
         return Refused(refusals.unsupported_value(kind.__name__))
 
     def _container(self, variable: Variable, kind: type) -> Node | None:
-        self.copied += [(it, self.trace.now) for it in (variable, variables.builtin_part(variable))]
+        self.copied += [(it, self.trace.now) for it in {variable, variables.builtin_part(variable)}]
         if kind is slice:
             return runtime_call("builtins.slice", *map(self, field(variable, "items")))
         if kind in _VIEWS and is_a(variable, names.DictViewVariable):

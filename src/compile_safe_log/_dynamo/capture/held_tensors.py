@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from compile_safe_log._deferred import is_deferred
 from compile_safe_log._dynamo.capture.writes import Writes
 from compile_safe_log._dynamo.internals.variables import fake_of
 from compile_safe_log._dynamo.tracing.guards import guard_that
@@ -63,10 +62,10 @@ def check(trace: Trace, steps: Sequence[Step]) -> None:
 def _may_hold(trace: Trace, step: Step, objects: Sequence[Input], written: Sequence[Any]) -> bool:
     """Return whether the objects may lead to one of these tensors, on this step or a later one.
 
-    A cheap guard can tell only for a flat object. Those of a `deferred` function, and any where a
-    break is an error, are judged by what they hold now.
+    A cheap guard can tell only for a flat object. Those of a `deferred` function or a metric, and
+    any where a break is an error, are judged by what they hold now.
     """
-    if not trace.must_compile and not any(is_deferred(item.real) for item in step.live_inputs):
+    if not trace.must_compile and not step.is_trusted:
         if not trace.has_guards or not all(_is_flat(item.real) for item in objects):
             return True
         for item in objects:

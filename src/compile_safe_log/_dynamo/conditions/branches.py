@@ -7,6 +7,7 @@ Their tensor work runs in the graph on every step, and their calls only when the
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from typing import NoReturn
 import torch
 
 from compile_safe_log import _decisions, _state
-from compile_safe_log._dynamo.capture.arguments import Capture, Purpose
+from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
 from compile_safe_log._dynamo.conditions import outcomes
 from compile_safe_log._dynamo.failures import run_ahead
 from compile_safe_log._dynamo.guessing import guess
@@ -138,6 +139,23 @@ def _follow(tx: Translator, jump: Instruction, outcome: bool) -> None:
 
 def _innermost(trace: Trace) -> _Fork | None:
     return next(reversed(trace.part(_Forks).values()), None)
+
+
+def take_if_none(trace: Trace, tx: Translator, jump: Instruction) -> bool:
+    """Carry out a jump on `is None`, where no guard would notice that the answer has changed."""
+    value, index = unwrap(tx.stack[-1]), tx.instruction_pointer - 1
+    if trace.has_guards or not variables.is_unrealized(value) or is_tensor(value):
+        return False
+    if guess.does_more(trace, tx, index) or not guess.for_branch(trace, tx, index):
+        return False
+    whole = reference(trace, variables.real_value(value), value.source, is_live=False)
+    test = Step(Operation("is", [whole, Literal(None)]), example=True)
+    test.is_inert, tx.stack[-1] = True, record(trace, tx, test)
+    on_truth = copy.copy(jump)
+    on_truth.opname = "POP_JUMP_IF_FALSE" if "NOT_NONE" in jump.opname else "POP_JUMP_IF_TRUE"
+    if not (is_done := take(trace, tx, on_truth)):
+        tx.stack[-1] = value
+    return is_done
 
 
 def note_exception(trace: Trace, tx: Translator) -> None:

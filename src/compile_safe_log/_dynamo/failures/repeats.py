@@ -18,7 +18,7 @@ from compile_safe_log._plan.stand_ins import original_name
 
 _SUBGRAPHS = (
     *("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "cond"),
-    *("autograd_function_apply", "invoke_subgraph", "flex_attention"),
+    *("autograd_function_apply", "invoke_subgraph", "flex_attention", "register_hook"),
 )
 # These set a mode for a block, which the graph then sets back.
 _SWITCHES = (

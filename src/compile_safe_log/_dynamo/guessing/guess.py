@@ -145,7 +145,8 @@ def for_branch(trace: Trace, tx: Translator, jump: int, *, is_common: bool = Tru
             evidence = Evidence.CERTAIN
         elif uses.is_returned and (caller := parent_of(tx)) is not None:
             evidence = max(evidence, for_value(trace, caller))
-    if evidence <= Evidence.WEAK and arms.keep_state and not (uses.is_other or arms.leave):
+    keeps_a_number = not is_common and arms.keep_state and not (uses.is_other or arms.leave)
+    if evidence <= Evidence.WEAK and keeps_a_number:  # as `if loss < best: best = loss` does
         return for_meter(trace, is_common)
     return evidence if evidence > Evidence.WEAK else Evidence.NONE
 

@@ -46,6 +46,7 @@ class _Kept:
         # By the id of the owner and the name: the value last stored, and whether it surely was.
         self.attributes: dict[tuple[int, str], tuple[HostValue, bool]] = {}
         self.markers: dict[int, HostValue] = {}
+        self.writes: list[tuple[Variable, str, Step]] = []
         # By name: how many steps there were after the first write, and the steps that write.
         self.first_writes: dict[str, int] = {}
         self.by_name: dict[str, list[Step]] = {}
@@ -141,6 +142,9 @@ def divert(trace: Trace, owner: Variable, name: str, value: Variable) -> Variabl
 def finish(trace: Trace, tx: Translator) -> None:
     """Take the writes that the plan makes out of Dynamo's table, once the graph ends."""
     kept = trace.part(_Kept)
+    for owner, name, written in kept.writes:
+        if is_a(_pending(trace, owner, name), names.DeletedVariable):  # Dynamo would do that first
+            trace.deny(ingredients(written))
     if kept.first_writes:
         _deny_if_read_otherwise(trace, tx, kept)
     table = side_effects.all_stored_fields(trace.output) if kept.markers else {}
@@ -181,6 +185,7 @@ def _keep(
     written = Step(store or runtime_call("store", *place, new), path_for(tx, owner))
     writes.show(trace, tx, written)
     keeper.write(written)
+    kept.writes.append((owner, name, written))
     trace.condition = None
     if condition is None:
         marker = Step(new, example=try_out(new), is_number=getattr(new, "is_number", False))

@@ -17,7 +17,7 @@ from compile_safe_log._dynamo.internals.translators import is_star_argument
 from compile_safe_log._dynamo.internals.variables import is_a, is_unrealized, real_value, unwrap
 from compile_safe_log._dynamo.kept.values import Keeper, guard_kind, has_host_value, may_keep_here
 from compile_safe_log._dynamo.tracing.call_stack import may_catch
-from compile_safe_log._dynamo.tracing.outside import Outside, Seen, guard_apart
+from compile_safe_log._dynamo.tracing.outside import Outside, Seen, guard_apart, is_dynamos_own
 from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, record
 from compile_safe_log._dynamo.tracing.steps import Step, try_out
 from compile_safe_log._dynamo.tracing.trace import Trace
@@ -47,6 +47,16 @@ class _Handle(NamedTuple):
 
 class _Kept(dict[object, _Handle]):
     """The outermost by the id of the real one, and the others by the step that gives them."""
+
+
+class _Owned(dict[int, list[Step]]):
+    """The steps that use each real container, or the one that it is in, by its id."""
+
+
+def note_read(trace: Trace, real: object) -> None:
+    """Hand a kept container back as soon as Dynamo looks into it, since it would find old items."""
+    if (steps := trace.part(_Owned).get(id(real))) is not None:
+        trace.deny(steps)
 
 
 def test_membership(trace: Trace, tx: Translator, is_negated: bool) -> bool:
@@ -101,7 +111,7 @@ def is_kept_method(trace: Trace, tx: Translator, container: Variable, name: str)
         return True  # that depends on the arguments
     if not guess.is_filled_here(trace, tx, real):
         is_nested = any(_base_of(item) for item in (*dict.values(real), _default_of(real)))
-        if not is_nested or not guess.is_added_to(trace, tx):
+        if not (is_nested or name == "setdefault") or not guess.is_added_to(trace, tx):
             return False
     evidence = guess.for_value(trace, tx, is_common=True)
     return guess.may_speculate(trace, tx, evidence, is_common=True)
@@ -135,6 +145,10 @@ def call_method(
     handle.steps.append(step)
     if handle.whole is not None:
         trace.part(_Kept)[id(handle.whole.real)] = handle
+        if not handle.steps[1:]:
+            trace.part(_Owned).update(
+                (id(it), handle.steps) for it in _with_inner(handle.whole.real)
+            )
         trace.part(Examples)[id(handle.whole.real)] = handle.example
     if is_inner:
         trace.part(_Kept)[step] = _Handle(step, example, handle.steps)
@@ -145,13 +159,11 @@ def call_method(
 
 
 def finish(trace: Trace) -> None:
-    """Hand each kept container that Dynamo could have read too back to it, once the graph ends."""
-    roots = [(kept.whole, kept.steps) for kept in trace.part(_Kept).values() if kept.whole]
-    routes = trace.part(Outside).routes() if roots else {}
-    for whole, steps in roots:
-        if any(id(part) in routes for part in _with_inner(whole.real)):
-            trace.deny(steps)
-    guard_apart(trace, (whole for whole, _ in roots), only_arguments=False)
+    """Hand back each kept container that Dynamo read earlier or through a view."""
+    if (owned := trace.part(_Owned)) and (read := owned.keys() & trace.part(Outside).routes()):
+        trace.deny(step for key in read for step in owned[key])
+    roots = (kept.whole for kept in trace.part(_Kept).values() if kept.whole)
+    guard_apart(trace, roots, only_arguments=False)
 
 
 def _handle_of(trace: Trace, container: Variable) -> _Handle | None:
@@ -236,6 +248,8 @@ def _has_method(trace: Trace, container: Variable, name: str) -> bool:
         real = real_value(container) if is_unrealized(container) else None
     if (base := _base_of(real)) is None or name not in _METHODS[base] or not may_keep_here(trace):
         return False
+    if not is_host(container) and is_dynamos_own(container.source):
+        return False  # such as a function's defaults
     # Code reads a module's globals without looking into the dict.
     if is_star_argument(container) or (
         isinstance(real, dict) and dict.__contains__(real, "__builtins__")

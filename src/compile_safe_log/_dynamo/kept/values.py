@@ -75,10 +75,10 @@ def finish(trace: Trace, tx: Translator) -> None:
     outside = [[it, fields.get(it, {})] for it in trace.changes if not variables.is_new(it)]
     taken = set(variables.variables_in([held, outside]))
     for step, copied in copies:
-        made = {item: then for item, then in copied if variables.is_new(item) and _may_change(item)}
-        if taken & made.keys() or any(purity.has_changed(trace, [i], t) for i, t in made.items()):
-            trace.deny(ingredients(step))
-        taken |= made.keys()
+        for item, then in (pair for pair in copied if _is_mutable_and_new(pair[0])):
+            if item in taken or purity.has_changed(trace, [item], then):
+                trace.deny(ingredients(step))
+            taken.add(item)
 
 
 def guard_kind(
@@ -104,5 +104,6 @@ def _is_data(step: Step) -> bool:
     return step.is_number if step.example is UNKNOWN else is_plain_data(step.example, depth=8)
 
 
-def _may_change(variable: Variable) -> bool:
-    return variables.python_type(variable) not in (tuple, frozenset, slice)
+def _is_mutable_and_new(variable: Variable) -> bool:
+    is_fixed = variables.python_type(variable) in (tuple, frozenset, slice)
+    return variables.is_new(variable) and not is_fixed

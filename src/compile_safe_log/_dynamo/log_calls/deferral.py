@@ -16,6 +16,7 @@ from compile_safe_log._dynamo.internals.variables import is_a, is_tensor, real_v
 from compile_safe_log._dynamo.log_calls import hazards, questions, writers
 from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
+from compile_safe_log._dynamo.messages.host_values import autocast_here
 from compile_safe_log._dynamo.subgraphs import backward, regions
 from compile_safe_log._dynamo.tracing import call_stack
 from compile_safe_log._dynamo.tracing.guards import guard, guard_not_shadowed
@@ -188,7 +189,11 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     step = Step(Call(function, args, kwargs), handling=handling, is_in_try=is_in_try)
     step.callee, step.message, step.fields = leaf.label, message, leaf.family.result_fields
     step.may_get_copies = leaf.family is not DEFERRED
-    step.is_inert |= leaf.family.trusts_overrides
+    if leaf.family.trusts_overrides:  # it computes with its tensors
+        step.is_inert, step.context = True, autocast_here(trace)
+        reached = vars(leaf.receiver), type(leaf.receiver).update
+        step.live_inputs = [*step.live_inputs, Input(real=reached, is_live=True)]
+    step.is_trusted = leaf.family is DEFERRED or leaf.family.trusts_overrides
     if "stack_info" in kwargs and leaf.logger is not None:
         step.context = runtime_call("eager_stack", receiver or Input(real=leaf.logger))
     writers.note_call(trace, tx, step, target, leaf)

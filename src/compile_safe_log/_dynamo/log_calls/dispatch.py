@@ -25,6 +25,7 @@ from compile_safe_log._dynamo.log_calls import (
 from compile_safe_log._dynamo.log_calls.choices import is_ignored
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.messages import functions
+from compile_safe_log._dynamo.tracing.call_stack import loads_method
 from compile_safe_log._dynamo.tracing.speculative import (
     MethodReference,
     constant_value,
@@ -91,7 +92,7 @@ def attribute(
     receiver = receiver_value(owner)
     is_logger = isinstance(receiver, logging.Logger)
     if receiver is UNKNOWN:
-        is_ours = _is_kept(trace, tx, owner, name)
+        is_ours = loads_method(tx) and _is_kept(trace, tx, owner, name)
         is_ours = is_ours or functions.is_host_method(trace, tx, owner, name)
     elif is_logger or after is not None:
         member, index = targets.member_of(receiver, name, after)

@@ -38,6 +38,9 @@ def check_arguments(target: Target, leaf: Leaf) -> None:
     for limit in leaf.family.limits:
         if _exceeds(target, leaf, limit):
             raise limit.refusal(limit.parameter)
+    for part in leaf.receiver.modules() if leaf.family.trusts_overrides else ():
+        if is_instance(part, leaf.family.untrusted) or list(part.parameters(recurse=False)):
+            raise refusals.more_than_a_metric(type(part).__name__)
     if (switch := leaf.family.syncs_if) and leaf.name != leaf.family.methods[0]:
         if any(vars(module).get(switch) for module in leaf.receiver.modules()):
             raise refusals.joins_collective(switch)

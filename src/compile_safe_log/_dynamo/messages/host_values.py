@@ -173,9 +173,15 @@ def _describe(trace: Trace, step: Step, kind: Kind, example: Any) -> None:
     step.is_number = kind is Kind.NUMBER or (isinstance(step.value, Operation) and all(numbers))
     step.is_stateful |= kind is Kind.FIXED
     is_computed = example is UNKNOWN or isinstance(example, (torch.Tensor, tuple))
-    if step.has_tensor and is_computed and (changed := autocast_state() - trace.autocast):
-        states = (Items(tuple, [*map(constant, state)]) for state in changed)
-        step.context = nodes.runtime_call("autocast", *states)
+    if step.has_tensor and is_computed:
+        step.context = autocast_here(trace)
+
+
+def autocast_here(trace: Trace) -> Node | None:
+    """Return the context in which the plan has autocast as it is now, if the frame has set it."""
+    changed = autocast_state() - trace.autocast
+    states = (Items(tuple, [*map(constant, state)]) for state in changed)
+    return nodes.runtime_call("autocast", *states) if changed else None
 
 
 def _is_number(slot: Notes) -> bool:

@@ -89,7 +89,8 @@ def compare(trace: Trace, tx: Translator, symbol: str) -> bool:
     has_host_operand = any(map(is_host, tx.stack[-2:]))
     if symbol in ("is", "is not"):
         # Only None is the same object after the graph as in it.
-        if not has_host_operand or not any(real_value(item) is None for item in tx.stack[-2:]):
+        is_open = has_host_operand or not trace.has_guards
+        if not is_open or not any(real_value(item) is None for item in tx.stack[-2:]):
             return False
     is_read = symbol in ("in", "not in") and is_tensor(tx.stack[-1])
     kind = Kind.READ if is_read else Kind.DERIVED

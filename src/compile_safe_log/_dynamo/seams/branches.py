@@ -12,12 +12,14 @@ from compile_safe_log._dynamo.tracing import log_only
 from compile_safe_log._dynamo.tracing.trace import Trace
 
 _JUMPS = "POP_JUMP_IF_{}", "POP_JUMP_FORWARD_IF_{}", "POP_JUMP_BACKWARD_IF_{}", "JUMP_IF_{}_OR_POP"
+_NONE = "NONE", "NOT_NONE"
 _ITERATING = "FOR_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "SET_UPDATE"
 
 
 def patch(patches: Patches) -> None:
     handlers: dict[str, Handler] = {
         **{form.format(truth): branches.take for form in _JUMPS for truth in ("TRUE", "FALSE")},
+        **{form.format(end): branches.take_if_none for form in _JUMPS for end in _NONE},
         **dict.fromkeys(_ITERATING, _iterate),
         "IMPORT_NAME": _import,
         "RETURN_VALUE": lambda trace, tx, _: returned.take(trace, tx),

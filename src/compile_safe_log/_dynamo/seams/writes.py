@@ -10,7 +10,7 @@ from compile_safe_log._dynamo.internals import names, side_effects
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 from compile_safe_log._dynamo.internals.protocols import Variable
 from compile_safe_log._dynamo.internals.variables import is_a
-from compile_safe_log._dynamo.kept import attributes
+from compile_safe_log._dynamo.kept import attributes, containers
 from compile_safe_log._dynamo.log_calls import back_off
 from compile_safe_log._dynamo.tracing.outside import Outside, Seen
 from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
@@ -45,6 +45,7 @@ def _build(original: Original, builder: Any, value: object) -> Variable:
     trace = trace_of(builder.tx.output)
     if trace is not None and not is_a(variable, names.LazyVariableTracker):
         if type(value) not in SCALARS:
+            containers.note_read(trace, value)
             trace.part(Outside).setdefault(variable, Seen(value, builder.source))
         back_off.note_read(trace, builder.source, value, variable)
     return variable

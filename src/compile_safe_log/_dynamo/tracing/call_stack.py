@@ -58,6 +58,13 @@ def next_opname(tx: Translator) -> str:
     return instruction.opname
 
 
+def loads_method(tx: Translator) -> bool:
+    """Return whether the attribute that is being read is called at once, and not passed on."""
+    item = tx.current_instruction
+    is_flagged = sys.version_info >= (3, 12) and item.opname == "LOAD_ATTR" and item.arg % 2 == 1
+    return is_flagged or item.opname == "LOAD_METHOD"
+
+
 def is_in_returned_generator(tx: Translator) -> bool:
     """Return whether Dynamo is running a generator that outlives the graph."""
     root = tx.output.root_tx

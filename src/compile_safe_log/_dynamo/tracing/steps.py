@@ -63,6 +63,7 @@ class Step(Statement, Notes):
     is_stateful: bool = False  # its value depends on what the plan has done before it
     may_get_copies: bool = True  # False if it may change the containers that it is given
     is_number: bool = False  # it is known to be one, even if it has no example
+    is_trusted: bool = False  # it runs code of the user's that is meant to be deferred
     has_fixed_length: bool = False  # it is as long as its example, on every step
     is_iterator: bool = False  # its example is the list of its items
     fields: Sequence[str] = ()  # the attributes that its result is known to have
