@@ -10,6 +10,7 @@ from compile_safe_log._install import activate_on_import, install, is_installed,
 if TYPE_CHECKING:
     from compile_safe_log._breaks import GraphBreakReport, count_graph_breaks
     from compile_safe_log._deferred import deferred
+    from compile_safe_log._layers import log_layers
     from compile_safe_log._recorder import FlightRecorder, TraceId
     from compile_safe_log._setup import get_flight_recorder, setup_logging, teardown_logging
 
@@ -22,6 +23,7 @@ __all__ = [
     "get_flight_recorder",
     "install",
     "is_installed",
+    "log_layers",
     "setup_logging",
     "teardown_logging",
     "uninstall",
@@ -35,6 +37,7 @@ _HOMES = {
     "count_graph_breaks": "_breaks",
     "deferred": "_deferred",
     "get_flight_recorder": "_setup",
+    "log_layers": "_layers",
     "setup_logging": "_setup",
     "teardown_logging": "_setup",
 }

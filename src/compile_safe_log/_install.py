@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import sys
 import threading
 from collections.abc import Iterable, Mapping
 from types import ModuleType
+from typing import Any
 
 import wrapt
 
@@ -52,6 +55,22 @@ def activate_on_import() -> None:
     _is_wanted = True
     wrapt.register_post_import_hook(lambda _: _update_patches(), "torch._dynamo")
     wrapt.register_post_import_hook(_join_vllms_keys, "vllm.envs")
+    if os.environ.get("COMPILE_SAFE_LOG_LAYERS"):
+        log_layers_when_compiled()
+
+
+def log_layers_when_compiled() -> None:
+    """Have `log_layers` applied to the modules that are compiled, once torch is imported."""
+
+    def begin(_: ModuleType) -> None:
+        wrapt.wrap_function_wrapper("torch", "compile", compile_watched)
+
+    def compile_watched(original: Any, _: object, args: Any, kwargs: Any) -> Any:
+        # Imported only now, because it loads the compiler.
+        importlib.import_module("compile_safe_log._layers.automatic").watch(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    wrapt.register_post_import_hook(begin, "torch")
 
 
 def _join_vllms_keys(envs: ModuleType) -> None:

@@ -237,3 +237,18 @@ def test_a_class_that_was_traced_does_not_outlive_a_reset():
     torch.compiler.reset()
     gc.collect(), gc.collect()
     assert kept() is None
+
+
+@needs_torch("2.13")
+def test_a_write_to_an_object_is_read_back_after_a_hook_that_logs():
+    box = Block("first")
+
+    def step(x):
+        for scale in (2, 3):
+            box.scale = scale
+            x = x * box.scale
+            x.register_hook(lambda grad: log.info("%s", grad))
+        return x
+
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    assert compiled(torch.ones(1, requires_grad=True)).item() == 6

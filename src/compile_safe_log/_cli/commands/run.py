@@ -17,6 +17,8 @@ from compile_safe_log._cli import logging_flags, program, verdict
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import is_replaceable, tagged, tagged_files, write_report
 from compile_safe_log._cli.tracking import Plan, Tracker, stamp_rank
+from compile_safe_log._install import log_layers_when_compiled
+from compile_safe_log._settings import layers
 from compile_safe_log._settings.mode_rules import current_rules
 from compile_safe_log._terminal import own_words, print_lines
 
@@ -40,6 +42,11 @@ def register(subparsers: Any) -> None:
         action="store_true",
         help="activate the package in every Python process below the program, and count them too",
     )
+    parser.add_argument(
+        "--log-layers",
+        metavar="STEPS",
+        help="log the layers of the outermost compiled module this often, and name the first NaN",
+    )
     logging_flags.add_arguments(parser)
     program.add_arguments(parser)
     parser.set_defaults(handler=_run)
@@ -47,6 +54,9 @@ def register(subparsers: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     variables = logging_flags.as_variables(args)  # first: one may have taken the script's name
+    if args.log_layers is not None:
+        layers.parse_interval("--log-layers", args.log_layers)  # so that an error names the flag
+        variables[layers.LAYERS] = args.log_layers
     target = program.Program.from_arguments(args)
     current_rules()  # a bad setting is refused now, not at the program's first compilation
     judge = verdict.Judge(args)
@@ -57,6 +67,8 @@ def _run(args: argparse.Namespace) -> int:
         )
     json_path = None if args.json is None else _claim(args.json)
     logging_flags.apply(variables)
+    if layers.interval():
+        log_layers_when_compiled()
     streams = sys.stdout, sys.stderr  # the program may replace them
     tracker = Tracker(Plan(json_path, follows_subprocesses=args.subprocesses))
     tracker.start()

@@ -228,6 +228,9 @@ cache_entries = _guards(".eval_frame:_debug_get_cache_entry_list")
 _closures = Finder("closures")
 LOAD_CELL = _closures.place(SideEffects, "load_cell", "self cellvar")
 CHECK_INLINING = _closures.place(_closures(".trace_rules"), "check_verbose", "obj")
+NAME_ARGUMENTS = _closures.place(
+    _closures(".variables.higher_order_ops"), "maybe_positional_arg_names", "func"
+)
 SkipResult = _closures(".trace_rules:SkipResult")
 NestedUserFunctionVariable = _closures(
     ".variables:NestedUserFunctionVariable", "closure get_code get_function f_globals"
@@ -273,6 +276,7 @@ register_effect = _backward("torch._higher_order_ops.effects:_register_effectful
 EffectType = _backward("torch._higher_order_ops.effects:_EffectType", "ORDERED")
 with_effects = _backward("torch._higher_order_ops.effects:with_effects")
 kept_by_autograd = _backward(".compiled_autograd:_impure_targets")
+REGISTER_HOOK = _backward.place(TensorVariable, "_method_register_hook")
 PRUNE_AUTOGRAD = _backward.place(
     _backward(".compiled_autograd:AutogradCompilerInstance", "fx_tracer"), "dce", "self"
 )
@@ -280,6 +284,10 @@ AutogradFunctionApply = Finder("function_outputs").since(2, 13)(
     "torch._functorch.autograd_function:AutogradFunctionApply"
 )
 
+_hooks = Finder("log_layers")
+_hooks.member(config, "skip_nnmodule_hook_guards")
+autograd_engine = _hooks("torch.autograd:Variable._execution_engine", "queue_callback")
+current_graph_task = _hooks("torch._C:_current_graph_task_id")
 _transfers = Finder("transfers")
 print_options = _transfers("torch._tensor_str:PRINT_OPTS", "threshold edgeitems")
 elements_as_text = _transfers("torch._tensor_str:_tensor_str")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from compile_safe_log._dynamo.internals import names
@@ -63,3 +64,16 @@ def forget_field(output: Output, owner: Variable, name: str) -> None:
 def count_hooks(output: Output) -> int:
     """Return how many hooks the frame has put on tensors."""
     return len(output.side_effects.tensor_hooks)
+
+
+@contextlib.contextmanager
+def keeping_table(output: Output, is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """Undo Dynamo's swap of the table for a copy after a subgraph, and keep the copy's contents.
+
+    An object's variable holds on to the first table, and would go on writing where nothing reads.
+    """
+    table = output.side_effects
+    yield
+    if output.side_effects is not table and is_wanted():
+        vars(table).update(vars(output.side_effects))
+        output.side_effects = table

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from compile_safe_log import _state
-from compile_safe_log._dynamo.internals import names, releases
-from compile_safe_log._dynamo.internals.lookup import CORE, Absent, missing
+from compile_safe_log._dynamo import hooks
+from compile_safe_log._dynamo.internals import releases
+from compile_safe_log._dynamo.internals.lookup import CORE, missing
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._settings.mode_rules import current_rules
 from compile_safe_log._settings.values import SettingError
@@ -51,6 +52,7 @@ _ESSENTIAL = list(_SEAMS)[:5]
 _FEATURES = {
     "function_outputs": (releases.CAN_WIDEN_FUNCTIONS, "tensors logged in a Function's forward"),
     "generators": (releases.HAS_LAZY_GENERATORS, "calls inside a generator"),
+    "log_layers": (not missing.get("log_layers"), "log_layers"),
     "transfers": (not missing.get("transfers"), "reading a GPU once for all of a graph's calls"),
     "collectives": (not missing.get("collectives"), "the flight recorder's view of collectives"),
 }
@@ -140,7 +142,5 @@ def _have_rules_changed() -> bool:
 
 
 def _discard_compiled_code() -> None:
-    # A reset also loads Inductor's caches, which a process that has just started can skip.
-    if names.input_codes is Absent or missing.get("reset") or names.input_codes.seen:
-        torch.compiler.reset()
+    hooks.discard_compiled_code()
     _state.rules_compiled_with.clear()

@@ -22,6 +22,7 @@ from compile_safe_log._policy.families import LOGGING
 def patch(patches: Patches) -> None:
     patches.wrap(names.LOAD_CELL, _load_cell)
     patches.wrap(names.CHECK_INLINING, _check_inlining)
+    patches.wrap(names.NAME_ARGUMENTS, _without_real_function)
 
 
 def _load_cell(original: Original, effects: object, cell: Variable) -> Any:
@@ -33,7 +34,7 @@ def _load_cell(original: Original, effects: object, cell: Variable) -> Any:
 def _check_inlining(original: Original, function: Any) -> Any:
     """Keep Dynamo from building a real function just to look it up in its lists."""
     root = translators.current_root()
-    if root is None or (trace := trace_of(root.output)) is None:
+    if root is None or trace_of(root.output) is None:
         return original()
     if is_a(function, names.UserFunctionVariable) and _leads_to_override(field(function, "fn")):
         return names.SkipResult(
@@ -41,6 +42,14 @@ def _check_inlining(original: Original, function: Any) -> Any:
         )  # older releases skip `logging`
     if is_a(function, names.LocalGeneratorFunctionVariable):
         function = field(function, "vt")
+    return _without_real_function(original, function)
+
+
+def _without_real_function(original: Original, function: Any) -> Any:
+    """Keep Dynamo from realizing the closure of a function that logs, where it can do without."""
+    root = translators.current_root()
+    if root is None or (trace := trace_of(root.output)) is None:
+        return original()
     if not (
         is_a(function, names.NestedUserFunctionVariable) and _closes_over_message(trace, function)
     ):

@@ -1,0 +1,1 @@
+from compile_support import clean_state  # noqa: F401
