@@ -15,9 +15,8 @@ from typing import Literal
 
 from compile_safe_log._dynamo.counting.events import Position
 from compile_safe_log._dynamo.guessing.evidence import is_log_call
-from compile_safe_log._dynamo.guessing.flow import ADDS_TO_CONTAINER
 from compile_safe_log._plan.nodes import UNKNOWN
-from compile_safe_log._policy.bytecode import DottedName
+from compile_safe_log._policy.bytecode import ADDS_TO_CONTAINER, DottedName
 
 Part = Literal["call", "argument", "test"]
 _WRITES = re.compile("write|open$|dump$|save|send$|put$")

@@ -21,6 +21,7 @@ LRU_CACHE_WRAPPER = type(functools.cache(len))
 DottedName = tuple[str, ...]
 
 VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+ADDS_TO_CONTAINER = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault")
 PRINTERS = ("__str__", "__repr__", "__format__")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _COMPUTES = (*VARIABLE_LOADS, "LOAD_ATTR", "LOAD_SMALL_INT", "CALL", "BINARY_", "BUILD_", "UNARY_")

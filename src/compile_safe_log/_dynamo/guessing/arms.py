@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compile_safe_log._dynamo.guessing.flow import (
-    ADDS_TO_CONTAINER,
     Flow,
     stack_effect,
     variable_name,
 )
 from compile_safe_log._dynamo.tracing.call_stack import EXITS, JUMPS
-from compile_safe_log._policy.bytecode import DottedName, dotted_names
+from compile_safe_log._policy.bytecode import ADDS_TO_CONTAINER, DottedName, dotted_names
 
 Rank = tuple[float, int]
 _IDLE = ("NOP", "NOT_TAKEN")

@@ -15,11 +15,8 @@ from dataclasses import dataclass, field
 
 from compile_safe_log._dynamo.internals.protocols import Instruction
 from compile_safe_log._dynamo.tracing.call_stack import JUMPS
-from compile_safe_log._policy.bytecode import DottedName, dotted_names
+from compile_safe_log._policy.bytecode import ADDS_TO_CONTAINER, DottedName, dotted_names
 
-ADDS_TO_CONTAINER = frozenset(
-    {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
-)
 _CHECKS_OR_UPDATES = re.compile(r"_assert\w*|_check\w*|[a-z]\w*_")
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 _STORES = ("STORE_FAST", "STORE_DEREF")
