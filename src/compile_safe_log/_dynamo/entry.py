@@ -6,6 +6,7 @@ Code that PyTorch has saved to disk imports these by name, so the names must sta
 from __future__ import annotations
 
 import sys
+import traceback
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ _finish = torch.compiler.disable(format_1.finish)  # type: ignore[no-untyped-cal
 
 def watch(name: str, can_run_again: bool) -> None:
     """Put the watch on a saved graph's function, which could not be saved with it."""
-    namespace = sys._getframe(1).f_globals
+    frames = traceback.walk_stack(sys._getframe())  # an older release puts a wrapper in between
+    namespace = next(frame.f_globals for frame, _ in frames if name in frame.f_globals)
     if not hasattr(namespace[name], "is_watched"):
         namespace[name] = second_run.watched(namespace[name], can_run_again)
         namespace[name].is_watched = True

@@ -86,7 +86,8 @@ def test_a_count_that_is_read_through_a_proxy():
         log.info("call %d", counts["calls"])
         return x * proxy["calls"]
 
-    assert_faithful(step, steps, reset=lambda: counts.update(calls=0))
+    why = "another way" if torch.__version__ >= "2.16" else None  # older ones break at the proxy
+    assert_faithful(step, steps, reset=lambda: counts.update(calls=0), why=why)
 
 
 @pytest.mark.parametrize("view_of", [types.MappingProxyType, dict.keys])
@@ -110,5 +111,4 @@ def test_a_view_of_the_keys_that_was_made_earlier():
         log.info("call %d", counts[key])
         return x * len(keys)
 
-    why = "another way" if torch.__version__ < "2.16" else None  # which follows the view itself
-    assert_faithful(step, steps, reset=counts.clear, why=why)
+    assert_faithful(step, steps, reset=counts.clear, why="another way")

@@ -36,7 +36,9 @@ def note_import(trace: Trace) -> None:
 def check(trace: Trace) -> None:
     """Trace again without deferring, unless each write of a finished frame is a safe one."""
     locations, outside = trace.part(Writes).locations, trace.part(Outside)
-    if any(is_a(owner, names.LoggingLoggerVariable) for owner, _ in locations):
+    if any(
+        is_a(it, names.LoggingLoggerVariable) for it in side_effects.all_stored_fields(trace.output)
+    ):
         trace.leave_frame(refusals.lost_write("a logger"))  # which torch 2.16 traces and forgets
     if not trace.decisions:
         return

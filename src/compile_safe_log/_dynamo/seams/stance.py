@@ -12,6 +12,8 @@ from compile_safe_log._dynamo.internals import names, releases
 from compile_safe_log._dynamo.internals.patches import Patches
 from compile_safe_log._dynamo.tracing import guards
 
+_FAILING = "fail_callback", "_FailOnRecompileCallback"
+
 
 def patch(patches: Patches) -> None:
     if releases.HAS_FRAME_STRATEGIES:
@@ -22,7 +24,7 @@ def _lenient(choose_callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
     # This runs on every call of a compiled function, so it is a plain function.
     def choose(callback: Any) -> Any:
         chosen = choose_callback(callback)
-        if chosen is callback or getattr(chosen, "__name__", "") != "fail_callback":
+        if chosen is callback or getattr(chosen, "__name__", type(chosen).__name__) not in _FAILING:
             return chosen
         return functools.update_wrapper(functools.partial(_on_miss, chosen), chosen)
 

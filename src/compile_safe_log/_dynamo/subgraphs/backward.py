@@ -7,6 +7,7 @@ that is one more input. No guard is needed on them, and they live as long as aut
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -70,6 +71,8 @@ def make_token(trace: Trace) -> None:
         call_entry(codegen, "make_token", [Input(real=calls.table), *calls.values])
         codegen.append_output(codegen.create_store(calls.token.source.local_name))
         trace.output.pregraph_bytecode += codegen.get_instructions()
+        # `backward()` under `trace_autograd_ops` guards every input, and this one has no value yet.
+        trace.output.guards.remove_guards_with_source(calls.token.source)
         _save_for_backward(trace, variables.fake_of(calls.token))
 
 
@@ -80,6 +83,18 @@ def _save_for_backward(trace: Trace, token: object) -> None:
             saved = trace.output.nn_modules[node.args[0].target].graph.output_node().args[0][1]
             found = (n for n, item in enumerate(saved) if item.meta.get("example_value") is token)
             node.update_kwarg("saved_for_backward_idx", [*indexes, *found])
+        elif "args_tensor_mask" in node.kwargs:
+            _align_token(trace.output.nn_modules[node.args[0].target], node.args, token)
+
+
+def _align_token(forward: Any, arguments: Sequence[Any], token: object) -> None:
+    """Move the token's parameter to its argument's place. Torch 2.6 puts it before the sizes."""
+    parameters = forward.graph.find_nodes(op="placeholder")
+    for offset in range(1, len(arguments) - 1):
+        if arguments[-offset].meta.get("example_value") is token:
+            own = next(it for it in parameters if it.meta.get("example_value") is token)
+            [it for it in parameters if it is not own][-offset].append(own)
+            forward.recompile()
 
 
 def keep_calls(graph: Graph) -> None:

@@ -12,7 +12,7 @@ import torch
 from compile_safe_log._dynamo.internals import names, releases, side_effects
 from compile_safe_log._dynamo.internals.protocols import Instruction, Translator, Variable
 from compile_safe_log._dynamo.internals.translators import contexts_of, frames_of, parent_of
-from compile_safe_log._dynamo.internals.variables import field, is_a, real_value
+from compile_safe_log._dynamo.internals.variables import is_a, real_value
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.stand_ins import Path, Scope, is_dynamo_code
 from compile_safe_log._policy import bytecode
@@ -61,8 +61,12 @@ def next_opname(tx: Translator) -> str:
 def loads_method(tx: Translator) -> bool:
     """Return whether the attribute that is being read is called at once, and not passed on."""
     item = tx.current_instruction
-    is_flagged = sys.version_info >= (3, 12) and item.opname == "LOAD_ATTR" and item.arg % 2 == 1
-    return is_flagged or item.opname == "LOAD_METHOD"
+    if sys.version_info < (3, 12) or item.opname != "LOAD_ATTR":
+        return bool(item.opname == "LOAD_METHOD")
+    # Later releases of Dynamo clear the instruction's flag, and spell out what it meant.
+    spelled = ["PUSH_NULL"] if sys.version_info >= (3, 13) else ["PUSH_NULL", "SWAP"]
+    following = tx.instructions[tx.instruction_pointer : tx.instruction_pointer + len(spelled)]
+    return item.arg % 2 == 1 or [each.opname for each in following] == spelled
 
 
 def is_in_returned_generator(tx: Translator) -> bool:
@@ -152,7 +156,9 @@ def _may_suppress(tx: Translator, context: Variable) -> bool:
     generator = side_effects.stored_fields(tx.output, context).get("gen")
     if is_a(generator, names.LocalGeneratorObjectVariable):
         return bytecode.has_except(generator.get_code())  # type: ignore[union-attr]
-    leave = bytecode.python_function(type(field(context, "cm_obj")).__exit__)
+    if (manager := vars(context).get("cm_obj")) is None:
+        return False  # it is one of PyTorch's own too, as those of `vmap` and `grad` are
+    leave = bytecode.python_function(type(manager).__exit__)
     return leave is None or not bytecode.only_returns(leave.__code__, None, False)
 
 
