@@ -130,16 +130,21 @@ class Trial:
             torch.cuda.reset_peak_memory_stats()
             self.time_steps(1)
             return torch.cuda.max_memory_reserved()
-        cpu = [torch.profiler.ProfilerActivity.CPU]
-        with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
-            self._step()
-        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-        changes = (event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
-        return max(itertools.accumulate(changes, initial=0))
+        return peak_cpu_bytes(self._step)
 
     def _synchronise(self) -> None:
         if self._is_cuda:
             torch.cuda.synchronize()
+
+
+def peak_cpu_bytes(step) -> int:
+    """The most that the tensors which a step makes hold at once."""
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def serve(connection, output: Path) -> None:

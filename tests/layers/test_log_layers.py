@@ -106,9 +106,7 @@ def test_the_numbers_are_those_of_hooks_by_hand(records, how, call, nonfinite):
     torch.testing.assert_close(got, rows, rtol=1e-5, atol=1e-6)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], gradients)
     assert report.breaks == []
-    assert report.graphs <= (
-        3 if how == "blocks" else 1
-    )  # a block's own hook is a frame of its own
+    assert report.graphs <= 1
     assert records[0].getMessage().startswith("step 0, blocks.0 output: mean ")
 
 
@@ -224,6 +222,7 @@ def test_the_picture_is_drawn_from_a_bounded_history(records, tmp_path):
     [
         ({"include": "mlp"}, r"include='mlp' matches no module.*blocks\.\*\.mlp"),
         ({"include": "*.mlp, attention"}, "include='attention' matches no module"),
+        ({"include": 3}, "include has 3, which is no pattern"),
         ({"every": 0}, "every=0 is no number of steps"),
         ({"writer": "runs/1"}, "writer='runs/1' has no"),
     ],
@@ -250,3 +249,110 @@ def test_the_flag_applies_it_to_the_outermost_compiled_module(tmp_path):
     assert found == [f"step {step}, {layer} output" for step in (0, 2) for layer in (0, 1)]
     refused = python(tmp_path, source, launcher=(*launcher, "often"), check=False)
     assert "--log-layers='often' is not a number of steps" in refused.stderr
+
+
+def labels(records, kind):
+    return [(r.layer, r.step) for r in records if r.kind == kind]
+
+
+def test_blocks_of_many_widths_compile_as_often_as_without_it(records):
+    model = nn.Sequential(*(Widen(n) for n in range(2, 12)))
+    compile_safe_log.log_layers(model)
+    for block in model:
+        block.compile(backend="eager", fullgraph=True, dynamic=False)
+    with (
+        torch._dynamo.config.patch(recompile_limit=10),
+        compile_safe_log.count_graph_breaks() as report,
+    ):
+        model(torch.ones(2))
+    assert (report.graphs, len(records)) == (10, 10)
+
+
+class Widen(nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width + 1)
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def test_a_layer_whose_size_depends_on_the_data_and_may_be_empty(records):
+    expert = nn.Sequential(nn.Identity(), nn.Identity())
+    compile_safe_log.log_layers(expert, every=1, include="0")
+    step = torch.compile(lambda x: expert(x[x > 0]).sum(), backend="aot_eager", fullgraph=True)
+    step(torch.tensor([1.0, 3.0, -1.0])), step(-torch.ones(3))
+    assert [(r.mean, r.absmax, r.nonfinite) for r in records] == [(2, 3, 0), (0, 0, 0)]
+
+
+@pytest.mark.parametrize("how", ["eager", "whole"])
+@pytest.mark.parametrize("nonfinite", [True, False])
+def test_steps_are_counted_where_the_model_itself_is_never_called(records, how, nonfinite):
+    model = Model()
+    compile_safe_log.log_layers(model, every=2, include="blocks", nonfinite=nonfinite)
+    train(compiled(model.forward, how), 3)
+    assert labels(records, "output") == [(name, step) for step in (0, 2) for name in NAMES]
+    assert labels(records, "gradient") == [(name, step) for step in (0, 2) for name in NAMES[::-1]]
+
+
+@pytest.mark.parametrize(
+    ("how", "call"), [("whole", ()), ("eager", ()), ("eager", [checkpointed(use_reentrant=True)])]
+)
+def test_two_forward_passes_before_one_backward(records, how, call):
+    model = Model(*call)
+    compile_safe_log.log_layers(model, every=1, include="blocks.0")
+    compiled(lambda x: model(x) + 0 * model(x), how)(torch.ones(4)).backward()
+    assert [(r.step, r.absmax > 0) for r in records[2:]] == [(1, False), (0, True)]
+
+
+def test_a_nested_backward_pass_does_not_overtake_the_outer_one(records):
+    model = Model(checkpointed(use_reentrant=True))
+    whole = nn.Sequential(model, nn.Tanh())
+    compile_safe_log.log_layers(whole, every=1000, include="1, *.blocks.?")
+    (whole(torch.ones(4)) * math.inf).backward()
+    assert [r.layer for r in records if r.levelno == logging.WARNING] == ["1"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, x: torch.vmap(model)(x),
+        lambda model, x: compiled(torch.vmap(torch.func.grad(model)), "whole")(x),
+        lambda model, x: torch.export.export(model, (x,)).module()(x),
+        lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+        lambda model, x: model.to("meta")(x.to("meta")).new_zeros(1, device="cpu"),
+    ],
+    ids=["vmap", "per-sample gradients", "export", "jacobian", "meta"],
+)
+def test_a_pass_whose_numbers_cannot_be_read_runs_unwatched(records, use):
+    expected = use(Model(), torch.ones(2, 4))
+    compile_safe_log.log_layers(model := Model(), every=1)
+    torch.testing.assert_close(use(model, torch.ones(2, 4)), expected)
+    assert labels(records, "gradient") == []
+
+
+def test_a_backward_pass_that_is_traced_into_the_graph(records):
+    compile_safe_log.log_layers(model := Model(), every=1)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        compiled(lambda x: model(x).backward(), "whole")(torch.ones(2, 4))
+    assert labels(records, "output") == [(name, 0) for name in NAMES]
+    assert labels(records, "gradient") == [(name, 0) for name in NAMES[::-1]]
+
+
+def test_a_tensor_that_outlives_the_step_gathers_no_hooks(records):
+    model, x = nn.Sequential(nn.Identity(), nn.Identity()), torch.ones(2, requires_grad=True)
+    compile_safe_log.log_layers(model, every=1)
+    model(x).sum().backward()
+    assert (len(records), x._backward_hooks) == (2, None)
+
+
+def test_blocks_that_are_compiled_one_by_one_are_told_apart(tmp_path):
+    source = """
+        import torch
+        for block in [torch.nn.Sequential(torch.nn.Tanh()) for _ in range(2)]:
+            block.compile(backend="eager")
+            globals().setdefault("blocks", []).append(block)
+        torch.nn.Sequential(*blocks)(torch.ones(2))
+    """
+    done = python(tmp_path, source, launcher=("-m", "compile_safe_log", "run", "--log-layers", "1"))
+    assert "step 0, Sequential[1].0 output" in done.stderr
+    assert "does not fit" not in done.stderr

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
-from compile_safe_log._dynamo.internals import names
+from compile_safe_log._dynamo.internals import names, releases
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def notice_new_hooks() -> None:
@@ -30,6 +33,28 @@ def after_backward(callback: Callable[[], None]) -> None:
     names.autograd_engine.queue_callback(callback)
 
 
-def backward_pass() -> int:
-    """Return a number for the backward pass that is running, or -1 if none is."""
-    return int(names.current_graph_task())
+def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    return bool(names.current_graph_task() != -1)
+
+
+def inline_only(function: _Function) -> _Function:
+    """Have a hook traced into the graph of its caller, and never compiled as a frame of its own.
+
+    One such frame would serve every module that has the hook, and soon reach the recompile limit.
+    """
+    if releases.HAS_FRAME_STRATEGIES:
+        releases.hide_from_dynamo(function)
+    return function
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def runs_for_real() -> bool:
+    """Return False under `export`, `vmap`, `grad` and their like, whose tensors cannot be read."""
+    is_exporting = releases.HAS_IS_EXPORTING and torch.compiler.is_exporting()
+    return not is_exporting and not names.are_transforms_active()
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Return whether a gradient is one of a batch, as `jacobian(vectorize=True)` makes them."""
+    return not torch.compiler.is_compiling() and names.is_legacy_batched(gradient)

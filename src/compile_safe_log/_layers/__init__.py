@@ -12,7 +12,7 @@ import torch
 # This comes first, because it activates the package, which imports `hooks` too.
 import compile_safe_log._dynamo.internals  # noqa: F401
 from compile_safe_log._dynamo import hooks
-from compile_safe_log._layers import selection, watch
+from compile_safe_log._layers import probes, selection, watch
 
 
 class LayerLog:
@@ -23,6 +23,7 @@ class LayerLog:
 
     def remove(self) -> None:
         """Take the hooks off. What has been seen so far can still be plotted."""
+        self._watcher.close_forward()
         self._watcher.is_on = False
         while self._handles:
             self._handles.pop().remove()
@@ -68,10 +69,10 @@ def log_layers(
     layers = selection.choose(model, include)
     watcher = watch.Watcher(list(layers), every, gradients, nonfinite, writer)
     handles = [
-        layer.register_forward_hook(functools.partial(watch.on_output, watcher, watch.Boxed(name)))
+        layer.register_forward_hook(functools.partial(probes.on_output, watcher, watch.Boxed(name)))
         for name, layer in layers.items()
     ]
-    begin, end = (functools.partial(hook, watcher) for hook in (watch.on_call, watch.on_return))
+    begin, end = (functools.partial(hook, watcher) for hook in (probes.on_call, probes.on_return))
     handles.append(model.register_forward_pre_hook(begin, prepend=True))
     handles.append(model.register_forward_hook(end, always_call=True))
     hooks.notice_new_hooks()

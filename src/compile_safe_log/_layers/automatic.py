@@ -20,3 +20,7 @@ def watch(model: object = None, **_: object) -> None:
             for inner in filter(_watched.__contains__, model.modules()):
                 _watched.pop(inner).remove()
             _watched[model] = log_layers(model, every=every)
+            # Blocks that are compiled one by one have parts of the same names.
+            for number, (module, handle) in enumerate(_watched.items()):
+                label = f"{type(module).__name__}[{number}]."
+                handle._watcher.prefix = label if len(_watched) > 1 else ""

@@ -24,7 +24,8 @@ def choose(
     modules = _named(model)
     if include is None:
         return _repeated_blocks(modules) or {type(model).__name__: model}
-    patterns = split_list(include) if isinstance(include, str) else list(include)
+    patterns = split_list(include) if isinstance(include, str) else include
+    patterns = list(patterns) if isinstance(patterns, Iterable) else [patterns]
     chosen = set[str]()
     for pattern in patterns or [""]:
         if not isinstance(pattern, str):
@@ -36,7 +37,12 @@ def choose(
                 f"shell pattern for whole names, such as: {', '.join(list(kinds)[:_NAMES_SHOWN])}."
             )
         chosen.update(found)
-    return {name: module for name, module in modules.items() if name in chosen}
+    for name in modules:  # a list is never called, so it stands for its items
+        if (parent := name.rpartition(".")[0]) in chosen and isinstance(
+            modules[parent], _LISTS[:2]
+        ):
+            chosen.add(name)
+    return {n: m for n, m in modules.items() if n in chosen and not isinstance(m, _LISTS[:2])}
 
 
 def _named(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -1,9 +1,4 @@
-"""The hooks, which reduce each tensor to four numbers, and the watcher that reads those.
-
-The hooks are traced into the graph. They hand their numbers to deferred methods, which only keep
-them, so that a whole pass is read from the device at once. Compiled code takes the numbers on
-every step: one version of it then serves all steps, and a recomputation too.
-"""
+"""Count a model's steps, read the numbers of each pass at once, and log them."""
 
 from __future__ import annotations
 
@@ -11,8 +6,8 @@ import collections
 import logging
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,17 +16,31 @@ from compile_safe_log._deferred import deferred
 from compile_safe_log._dynamo import hooks
 
 STEPS_KEPT = 512
-_T = TypeVar("_T")
+_CALLS_KEPT = 256
 log = logging.getLogger("compile_safe_log.layers")
 log.setLevel(log.level or logging.INFO)
 log.addFilter(lambda record: log.hasHandlers() or _show(record))
 
 
-class Boxed(Generic[_T]):
-    """A name or a number on which Dynamo puts no guard, even where it has to rebuild a hook."""
+class Boxed:
+    """A layer's name, on which Dynamo puts no guard, even where it has to rebuild a hook."""
 
-    def __init__(self, value: _T) -> None:
+    def __init__(self, value: str) -> None:
         self.value = value
+
+
+class Calls:
+    """The steps in which each layer was called, which its gradient hooks look up later.
+
+    One compiled function may call the model twice, and its hooks cannot carry a number that
+    changes on the way.
+    """
+
+    def __init__(self) -> None:
+        self.steps: dict[str, list[int]] = {}
+
+
+_Taken = tuple[str, int, torch.Tensor]  # a layer, a step, and the four numbers
 
 
 class Row(NamedTuple):
@@ -46,58 +55,8 @@ class Row(NamedTuple):
     nonfinite: int
 
 
-def on_call(watcher: Watcher, *_: object) -> None:
-    """Begin a step."""
-    watcher.begin()
-
-
-def on_return(watcher: Watcher, *_: object) -> None:
-    """End a step's forward pass."""
-    watcher.end()
-
-
-def on_output(watcher: Watcher, name: Boxed[str], _: object, __: object, output: object) -> None:
-    """Take the numbers of a layer's output, and have those of its gradient taken."""
-    if not torch.compiler.is_compiling() and not watcher.wants_numbers():
-        return
-    if (tensor := _first_tensor(output)) is None:
-        return
-    watcher.take_output(name, _statistics(tensor))
-    if watcher.gradients and tensor.requires_grad:
-        step = watcher.boxed_step
-
-        def on_gradient(gradient: torch.Tensor | None) -> None:
-            if gradient is not None:
-                watcher.take_gradient(name, step, _statistics(gradient))
-
-        tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
-
-
-def _first_tensor(output: object) -> torch.Tensor | None:
-    if isinstance(output, torch.Tensor):
-        is_plain = output.is_floating_point() and output.layout is torch.strided
-        return output if is_plain and not output.is_nested else None
-    if isinstance(output, (Mapping, tuple, list)):
-        for item in output.values() if isinstance(output, Mapping) else output:
-            if (found := _first_tensor(item)) is not None:
-                return found
-    return None
-
-
-def _statistics(tensor: torch.Tensor) -> torch.Tensor:
-    values: Any = tensor.detach()
-    if type(values) is not torch.Tensor and hasattr(values, "to_local"):
-        values = values.to_local()  # a DTensor, whose whole would need a collective
-    values = values.float()
-    if values.numel() == 0:
-        return torch.zeros(4, dtype=torch.float32, device=values.device)
-    nonfinite = (~values.isfinite()).sum(dtype=torch.float32)
-    rms = values.square().mean().sqrt()
-    return torch.stack([values.mean(), rms, values.abs().max(), nonfinite])
-
-
 class Watcher:
-    """Counts the steps, reads the numbers of each pass, and logs them."""
+    """What the hooks of one model report to. A call in a backward pass is a recomputation."""
 
     def __init__(
         self,
@@ -108,61 +67,97 @@ class Watcher:
         writer: Any = None,
     ) -> None:
         self.layers, self.gradients, self.is_on = layers, gradients, bool(layers)
-        self.step = 0  # the forward pass that is running, or else the next
-        self.boxed_step = Boxed(0)
+        self.prefix = ""  # for the layers' names, where several models are watched
+        self.calls = Calls()
         self.history: collections.OrderedDict[int, list[Row]] = collections.OrderedDict()
         self._every, self._nonfinite, self._writer = every, nonfinite, writer
-        self._is_in_forward = False
+        self._step = 0  # the forward pass that is running, or else the next
+        self._is_model_running = False
+        self._first_layer: str | None = None  # of this forward pass
+        # For each layer, the steps of its calls without autograd, which `checkpoint` may repeat.
+        self._without_hook: dict[str, collections.deque[int]] = {}
         self._last_bad_step = self._alarmed_step = -math.inf
-        self._outputs: list[tuple[str, int, torch.Tensor]] = []
-        self._gradients: dict[int, list[tuple[str, int, torch.Tensor]]] = {}  # by backward pass
+        self._outputs: list[_Taken] = []
+        self._gradients: list[_Taken] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, ()  # a copy of the model, such as an average of its weights, logs nothing
 
     def wants_numbers(self) -> bool:
-        """Return whether this forward pass, or the last if it is being recomputed, is looked at."""
-        step = self.step - (not self._is_in_forward)
-        return self.is_on and (self._nonfinite or step % self._every == 0)
+        """Return whether the layer that has just been entered may be looked at."""
+        is_due = self._nonfinite or self._step % self._every == 0
+        return self.is_on and (is_due or hooks.is_in_backward())
 
     @deferred
     def begin(self) -> None:
-        """Open the forward pass. Outputs at any other time are those of a recomputation."""
-        self._is_in_forward = True
-
-    @deferred
-    def take_output(self, layer: Boxed[str], numbers: torch.Tensor) -> None:
-        """Keep the numbers of an output until the forward pass ends."""
-        if self._is_in_forward:
-            self._outputs.append((layer.value, self.step, numbers))
+        """Open the forward pass of a call of the model."""
+        if not hooks.is_in_backward():
+            if self._is_model_running:  # the last call was interrupted, or has led to this one
+                self.close_forward()
+            self._is_model_running = True
 
     @deferred
     def end(self) -> None:
-        """Close the forward pass, and report on it."""
-        if self._is_in_forward and hooks.backward_pass() == -1:
-            self._report("output", self._outputs)
-            self.step += 1
-            self.boxed_step = Boxed(self.step)
-        self._is_in_forward, self._outputs = False, []
+        """Close that pass."""
+        if self._is_model_running and not hooks.is_in_backward():
+            self.close_forward()
 
     @deferred
-    def take_gradient(self, layer: Boxed[str], step: Boxed[int], numbers: torch.Tensor) -> None:
+    def enter(self, layer: Boxed, calls: Calls, has_hook: bool) -> None:
+        """Note the step to which a layer's output belongs, and so its gradient."""
+        name = layer.value
+        waiting = self._without_hook.setdefault(name, collections.deque(maxlen=_CALLS_KEPT))
+        if hooks.is_in_backward():
+            calls.steps[name] = [waiting.pop() if waiting else max(0, self._step - 1)]
+            return
+        # Where the program calls the model's parts, a step ends when its first layer comes again.
+        if name == self._first_layer and not self._is_model_running:
+            self.close_forward()
+        self._first_layer = self._first_layer or name
+        (calls.steps.setdefault(name, []) if has_hook else waiting).append(self._step)
+
+    @deferred
+    def take_output(self, layer: Boxed, numbers: torch.Tensor) -> None:
+        """Keep the numbers of an output until the forward pass ends."""
+        if not hooks.is_in_backward():
+            self._outputs.append((layer.value, self._step, numbers))
+
+    @deferred
+    def take_gradient(self, layer: Boxed, calls: Calls, numbers: torch.Tensor) -> None:
         """Keep the numbers of a gradient until the backward pass ends."""
-        if (task := hooks.backward_pass()) not in self._gradients:
-            self._gradients[task] = []
-            hooks.after_backward(lambda: self._report("gradient", self._gradients.pop(task, [])))
-        # A hook that a recomputation has set saw the number of the step to come.
-        self._gradients[task].append((layer.value, min(step.value, self.step - 1), numbers))
+        if not self._is_model_running:
+            self.close_forward()
+        # A backward pass that is traced into the graph runs before the calls of its forward pass.
+        if (steps := calls.steps.get(layer.value)) is None:
+            steps = [self._step]
+        elif not self._gradients and hooks.is_in_backward():
+            hooks.after_backward(self._close_backward)
+        # The gradients come in the opposite order of the calls.
+        self._gradients.append((layer.value, steps.pop() if steps[1:] else steps[0], numbers))
+
+    def close_forward(self) -> None:
+        """Report on the forward pass that is open, if one is, and count its step."""
+        if self._is_model_running or self._first_layer is not None:
+            taken, self._outputs, self.calls = self._outputs, [], Calls()
+            self._is_model_running, self._first_layer = False, None
+            self._step += 1
+            self._report("output", taken)
+            self._close_backward()  # one that has raised, or was in the graph
+
+    def _close_backward(self) -> None:
+        taken, self._gradients, self.calls = self._gradients, [], Calls()
+        self._report("gradient", taken)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _report(self, kind: str, taken: Sequence[tuple[str, int, torch.Tensor]]) -> None:
+    def _report(self, kind: str, taken: Sequence[_Taken]) -> None:
+        taken = [item for item in taken if type(item[2]) is torch.Tensor and not item[2].is_meta]
         taken = [item for item in taken if self._nonfinite or item[1] % self._every == 0]
         if not taken or not self.is_on:
             return
         device = taken[0][2].device
         table = torch.stack([numbers.to(device) for *_, numbers in taken]).tolist()
         rows = [
-            Row(layer, kind, step, mean, rms, absmax, int(count))
+            Row(self.prefix + layer, kind, step, mean, rms, absmax, int(count))
             for (layer, step, _), (mean, rms, absmax, count) in zip(taken, table, strict=True)
         ]
         sampled = [row for row in rows if row.step % self._every == 0]

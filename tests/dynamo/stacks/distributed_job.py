@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-import compile_safe_log  # noqa: F401
+import compile_safe_log
 
 log = logging.getLogger("job")
 log.propagate = False
@@ -32,7 +32,7 @@ class Block(torch.nn.Module):
 
     def forward(self, x):
         y = self.linear(x).tanh()
-        if self.logs:
+        if self.logs and self.logs != "layers":
             log.info(f"{self.name} {tuple(y.shape)} mean {y.mean().item():.3f}")
             log.debug("%s top %.3f", self.name, y.max())
             if (x > 99).any():  # on one rank only
@@ -58,6 +58,8 @@ def train(wrap, logs, compile):
     torch.manual_seed(0)
     blocks = Model(Block(index, logs) for index in range(4))
     model = wrap(blocks, compile)
+    if logs == "layers":
+        compile_safe_log.log_layers(model, every=2)
     torch.manual_seed(dist.get_rank())
     results = []
     for rows in (3, 4, 5):
@@ -155,6 +157,12 @@ if __name__ == "__main__":
     for scenario in (ddp, fsdp2) if torch.__version__ >= "2.9" else ():
         seen[scenario.__name__]["repairs"] = [
             observe(scenario, "and repairs", is_compiled) for is_compiled in (False, True)
+        ]
+    layers = logging.getLogger("compile_safe_log.layers")
+    layers.parent = log
+    for scenario in (ddp, fsdp2) if torch.__version__ >= "2.13" else ():
+        seen[scenario.__name__]["layers"] = [
+            observe(scenario, "layers", on) for on in (False, True)
         ]
     torch.save(seen, f"rank{dist.get_rank()}.pt")
     dist.barrier()

@@ -39,4 +39,10 @@ def test_training_stacks_log_as_eager_code_and_train_as_without_log_lines(tmp_pa
             assert ("block 0 clamps" in compiled["log"]) == (rank == 1)
             assert compiled["graphs"] == runs["deleted"]["graphs"]
             torch.testing.assert_close(compiled["results"], eager["results"])
+        for runs in (runs for runs in found.values() if "layers" in runs):
+            eager, compiled = runs["layers"]
+            assert compiled["log"] == eager["log"]
+            assert len(eager["log"]) == 2 * 2 * 4  # steps, kinds and blocks
+            assert compiled["graphs"] == runs["deleted"]["graphs"]
+            torch.testing.assert_close(compiled["results"], runs["deleted"]["results"])
     assert ranks[0]["ddp"]["compiled"]["graphs"] == 4, "DDP did not split the graph"

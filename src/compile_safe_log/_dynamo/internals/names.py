@@ -287,6 +287,8 @@ AutogradFunctionApply = Finder("function_outputs").since(2, 13)(
 _hooks = Finder("log_layers")
 _hooks.member(config, "skip_nnmodule_hook_guards")
 autograd_engine = _hooks("torch.autograd:Variable._execution_engine", "queue_callback")
+are_transforms_active = _hooks("torch._C:_are_functorch_transforms_active")
+is_legacy_batched = _hooks("torch._C:_functorch.is_legacy_batchedtensor")
 current_graph_task = _hooks("torch._C:_current_graph_task_id")
 _transfers = Finder("transfers")
 print_options = _transfers("torch._tensor_str:PRINT_OPTS", "threshold edgeitems")
