@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from compile_safe_log._install import activate_on_import, install, is_installed, uninstall
+from compile_safe_log._version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from compile_safe_log._breaks import GraphBreakReport, count_graph_breaks

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from cli.command_line import COMMAND
 
-from compile_safe_log import FlightRecorder, GraphBreakReport
+from compile_safe_log import FlightRecorder, GraphBreakReport, __version__
 from compile_safe_log._cli import main
 from compile_safe_log.handlers import RankFileHandler
 
@@ -17,6 +17,7 @@ def test_version(capsys):
         main(["--version"])
     version = importlib.metadata.version("compile-safe-log")
     assert capsys.readouterr().out == f"compile-safe-log {version}\n"
+    assert __version__ == version
 
 
 @pytest.mark.parametrize(
