@@ -5,6 +5,7 @@ import zlib
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import compile_safe_log
 from compile_safe_log import GraphBreakReport, count_graph_breaks
@@ -48,6 +49,33 @@ def test_a_common_break_gets_advice(function, phrase):
     (item,) = count(function).breaks
     assert phrase in item.advice
     assert not item.is_logging
+
+
+FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, FLAG), reason="this release lacks the flag")
+def test_the_checkpoint_flag_is_advised_only_where_it_removes_the_break():
+    seen = []
+
+    def block(x):
+        seen.append(1)
+        return x.sin()
+
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+        backward = staticmethod(lambda ctx, x: block(x))
+
+    def checkpointed(x):
+        return checkpoint(block, x * WEIGHT, use_reentrant=False)
+
+    (item,) = count(checkpointed).breaks
+    assert f"{FLAG} = True" in item.advice
+    (other,) = count(lambda x: Noting.apply(x * WEIGHT)).breaks
+    assert other.source == item.source and FLAG not in other.advice
+    torch.compiler.reset()
+    with torch._dynamo.config.patch({FLAG: True}):
+        count(checkpointed).assert_within(max_breaks=0)
 
 
 def test_only_an_unknown_rule_that_matched_nothing_is_reported():

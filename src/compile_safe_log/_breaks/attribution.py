@@ -42,6 +42,12 @@ _ADVICE_FOR_METER = (
     f"Set {MODE}={METERS}=defer. A number that is only kept or returned is then read after the "
     "graph, and costs no break and no guard."
 )
+_CHECKPOINT_FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+_ADVICE_FOR_CHECKPOINT = (
+    f"Set torch._dynamo.config.{_CHECKPOINT_FLAG} = True, if this write need not be made again "
+    "when the backward pass recomputes the checkpoint."
+)
+_WRITES_OUTSIDE = re.compile(r"Unsafe side effect|Mutating a variable not in the current scope")
 _READS_NUMBERS = re.compile(r"Tensor\.item|tolist")
 _READS_DATA = re.compile(r"data.dependent|Tensor\.item|generic_jump", re.IGNORECASE)
 _LOGGER_REASON = re.compile(r"Logger (method )?not supported")
@@ -56,7 +62,7 @@ def attribute(interruption: Interruption, callers: tuple[Position, ...]) -> Grap
     at = ([at for at in interruption.stack if _is_user_file(at.filename)] or interruption.stack)[-1]
     why, advice = _explain(interruption, at)
     decision = interruption.decision
-    advice = advice if why else _way_to_widen(interruption.reason.partition("\n")[0], at)
+    advice = advice if why else _way_to_widen(interruption, at)
     return GraphBreak(
         filename=at.filename,
         lineno=at.lineno,
@@ -79,8 +85,12 @@ def advice_for_guard(at: Position | None) -> str:
     return _ADVICE_FOR_METER if at is not None and is_a_meter(at) and _is_off(METERS) else ""
 
 
-def _way_to_widen(reason: str, at: Position) -> str:
-    """Return how the package could remove a break that it leaves alone by default, or ""."""
+def _way_to_widen(interruption: Interruption, at: Position) -> str:
+    """Return the setting that would remove a break that is left alone by default, or ""."""
+    reason = interruption.reason.partition("\n")[0]
+    if interruption.is_in_checkpoint and _WRITES_OUTSIDE.search(reason):
+        has_flag = hasattr(sys.modules["torch._dynamo.config"], _CHECKPOINT_FLAG)
+        return _ADVICE_FOR_CHECKPOINT if has_flag else ""
     if _READS_DATA.search(reason) and is_a_check(at) and _is_off(CHECKS):
         return _ADVICE_FOR_CHECK
     if line := way_to_defer(at):
@@ -94,7 +104,7 @@ def _is_off(rule: str) -> bool:
 
 def _explain(interruption: Interruption, line: Position) -> tuple[str, str]:
     """Why a logging break happened and what to do about it; for other breaks, nothing."""
-    stack, reason, decision = interruption
+    stack, reason, decision, _ = interruption
     if decision is not None:
         return decision.why or "the call was left to PyTorch", decision.advice
     part = next(filter(None, (part_of_log_call(at, reason) for at in stack)), None)

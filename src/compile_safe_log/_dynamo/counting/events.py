@@ -32,6 +32,8 @@ class Interruption(NamedTuple):
     reason: str
     decision: Decision | None = None
     """The decision that handed the breaking call to PyTorch, if there was one."""
+    is_in_checkpoint: bool = False
+    """Whether the innermost subgraph was a checkpoint's."""
 
 
 @dataclasses.dataclass

@@ -16,7 +16,7 @@ from compile_safe_log._decisions import OWN_GUARD, Decision
 from compile_safe_log._dynamo.counting.events import FrameOutcome, Interruption, Position
 from compile_safe_log._dynamo.counting.stack import running_stack, traced_stack
 from compile_safe_log._dynamo.internals import names
-from compile_safe_log._dynamo.internals.translators import current_root
+from compile_safe_log._dynamo.internals.translators import current_root, operator_of
 from compile_safe_log._plan.stand_ins import original_name
 
 _SOFT_ERRORS = (names.Unsupported, names.UserError)
@@ -32,7 +32,7 @@ class FrameWatch:
         self._breaks_are_errors = fullgraph
         self._attempts = 0
         self._in_doubt: list[Interruption] = []
-        self._raised: dict[int, tuple[BaseException, tuple[Position, ...]]] = {}
+        self._raised: dict[int, tuple[BaseException, tuple[Position, ...], bool]] = {}
         self._native: dict[tuple[str, int], Decision] = {}
         self._skip_is_a_break = False
 
@@ -67,8 +67,10 @@ class FrameWatch:
     def error_created(self, error: BaseException) -> None:
         if not isinstance(error, (*_BREAK_ERRORS, names.SkipFrame)):
             return
-        self._raised[id(error)] = error, traced_stack()
-        if root := current_root():
+        root = current_root()
+        operator = root and operator_of(root.output.current_tracer)
+        self._raised[id(error)] = error, traced_stack(), "activation_checkpoint" in str(operator)
+        if root:
             tx = root.output.current_tx
             self._breaks_are_errors |= bool(vars(tx).get(names.ERROR_ON_BREAK))
             self._skip_is_a_break = not tx.current_instruction.opname.startswith("RETURN_")
@@ -141,13 +143,15 @@ class FrameWatch:
         # "A break in a loop" and the like are raised while the real cause is being handled.
         while id(cause := error.__cause__ or error.__context__) in self._raised and cause:
             error = cause
-        _, stack = self._raised.get(id(error), (error, ()))
+        _, stack, is_in_checkpoint = self._raised.get(id(error), (error, (), False))
         reason = str(error).partition("*** While handling")[0].strip()
         # Older releases skip the frame for a branch in a loop, and do not say what broke.
-        self._note(stack, _JUMP if reason.startswith("Skipping frame because") else reason)
+        reason = _JUMP if reason.startswith("Skipping frame because") else reason
+        self._note(stack, reason, is_in_checkpoint)
 
-    def _note(self, stack: tuple[Position, ...], reason: str) -> None:
+    def _note(self, stack: tuple[Position, ...], reason: str, in_checkpoint: bool = False) -> None:
         frame = self.outcome
         stack = stack or (Position(frame.filename, frame.lineno, frame.function, None, {}),)
         decisions = (self._native.get((at.filename, at.lineno)) for at in stack)
-        frame.breaks.append(Interruption(stack, reason, next(filter(None, decisions), None)))
+        decision = next(filter(None, decisions), None)
+        frame.breaks.append(Interruption(stack, reason, decision, in_checkpoint))
