@@ -10,14 +10,14 @@ from compile_safe_log._cli import program
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.tracking import Plan, Tracker
 
-TALLY = "records"
+RECORDS = "records"
 REFUSAL = "refusal"
 
 
 def _main(folder: Path, words: list[str]) -> int:
     parser = argparse.ArgumentParser()
     program.add_arguments(parser)
-    tracker = Tracker(Plan(folder / "report.json", folder / TALLY))
+    tracker = Tracker(Plan(folder / "report.json", folder / RECORDS))
     tracker.start()
     try:
         ending = program.Program.from_arguments(parser.parse_args(words)).run()

@@ -10,13 +10,11 @@ import dataclasses
 import functools
 import itertools
 import json
-import logging
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import wrapt
 
@@ -24,13 +22,12 @@ from compile_safe_log._breaks import GraphBreakReport
 from compile_safe_log._breaks.counter import Counter
 from compile_safe_log._breaks.job_reports import is_only_a_launcher
 from compile_safe_log._breaks.places import project_root
-from compile_safe_log._cli import subprocesses
+from compile_safe_log._cli import records, subprocesses
 from compile_safe_log._cli.errors import CommandError
 from compile_safe_log._cli.report_files import read_folder, tagged, write_report
 from compile_safe_log._dynamo.counting.events import CounterError
 from compile_safe_log._ranks.identity import children, placement
 
-_NOT_THE_PROGRAMS = ("torch", "compile_safe_log", "filelock")
 _INVITATION = "invitation"
 
 
@@ -43,8 +40,8 @@ class Plan:
     """Where one process saves what it counts."""
 
     json_path: Path | None = None
-    tally_path: Path | None = None
-    """A file that grows by one byte for each record that any process logs."""
+    records_path: Path | None = None
+    """A file to which every process adds the records that it logs."""
     spool: Path = dataclasses.field(default_factory=_unused_folder)
     root: str = dataclasses.field(default_factory=project_root)
     follows_subprocesses: bool = False
@@ -75,8 +72,8 @@ class Tracker:
         wrapt.register_post_import_hook(self._attach, "torch._dynamo")
         children.send(f"counter {self._plan.spool}", self._start_of_child)
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
-        if self._plan.tally_path is not None:
-            _tally_records(self._plan.tally_path)
+        if self._plan.records_path is not None:
+            records.collect(self._plan.records_path, lambda: self._plan.name)
         if self._plan.follows_subprocesses:
             if not self._plan.lineage:
                 _invite(self._plan)
@@ -187,14 +184,3 @@ def join(spool: Path) -> None:
 
 def _start_in_child(plan: Plan) -> None:
     Tracker(plan).start()
-
-
-def _tally_records(path: Path) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-
-    def call_handlers(wrapped: Any, logger: logging.Logger, args: Any, kwargs: Any) -> Any:
-        if logger.name.partition(".")[0] not in _NOT_THE_PROGRAMS:
-            os.write(descriptor, b".")
-        return wrapped(*args, **kwargs)
-
-    wrapt.wrap_function_wrapper(logging.Logger, "callHandlers", call_handlers)

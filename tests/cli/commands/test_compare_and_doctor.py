@@ -14,7 +14,8 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "train.py"
 
 
 def test_compare_on_the_example(tmp_path):
-    result = command(tmp_path, "compare", EXAMPLE, "--steps", "3", DISABLE_LOGS_WHILE_COMPILING="1")
+    words = "compare", "--check", EXAMPLE, "--steps", "3"
+    result = command(tmp_path, *words, DISABLE_LOGS_WHILE_COMPILING="1")
 
     assert result.returncode == 0, result.stdout
     table = {row.rsplit(" ", 3)[0]: row.split()[-3:] for row in rows(result.stdout)[1:8]}
@@ -24,6 +25,7 @@ def test_compare_on_the_example(tmp_path):
     assert table["log records"] == ["6", "0", "6"]
     assert "largest activation" in result.stdout.partition("Breaks that defer removes")[2]
     assert "Breaks that remain" not in result.stdout
+    assert rows(result.stdout)[-1] == "defer logs the same 6 records as native, in the same order."
 
 
 def test_compare_lists_what_remains_and_shows_a_failure(tmp_path):
