@@ -129,8 +129,8 @@ def test_a_baseline_serves_the_whole_suite(tmp_path):
 
     result = run_pytest(tmp_path, "-p", "xdist", "-n1", "-ktest", "--graph-breaks-update-baseline")
     assert result.returncode == 0, result.stdout
-    assert shared.read() == [gone, Key("test_model.py", "step", "break", "if x.sum() > 0:")]
-    own = Baseline.at(tmp_path / "own.json", "").read()
+    assert shared.read().keys == [gone, Key("test_model.py", "step", "break", "if x.sum() > 0:")]
+    own = Baseline.at(tmp_path / "own.json", "").read().keys
     assert [key.kind for key in own] == ["break", "fallback"]
 
     write(tmp_path / "test_model.py", "\n\n", MODEL, source)

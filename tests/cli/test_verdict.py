@@ -123,6 +123,28 @@ def test_recompilations_are_not_multiplied_by_the_ranks(tmp_path):
     assert command(tmp_path, "report", "--max-recompilations=2", "r.json").returncode == 0
     result = command(tmp_path, "report", "--max-recompilations=1", "r.json")
     assert result.stdout.endswith("Over budget: 2 recompilations, at most 1 allowed.\n")
+    assert "2 added" in command(tmp_path, "report", *UPDATE, "r.json").stdout
+
+
+def test_an_old_baseline_says_that_it_allows_a_storm_until_it_is_updated(project):
+    path = project / "base.json"
+    path.write_text(path.read_text().replace('"version": 2', '"version": 1'))
+    storm = {"breaks": [OLD], "recompilations": [dataclasses.replace(EAGER, cause="n", count=5)]}
+    result = judge(project, *GATE, **storm)
+    assert result.returncode == 0 and "allows any number of recompilations" in result.stdout
+    assert "0 added" in judge(project, *UPDATE, breaks=[OLD]).stdout
+    result = judge(project, *GATE, "--output-format=github", **storm)
+    assert result.returncode == 3
+    assert result.stdout == (
+        "::error file=model.py,line=2,title=Recompilation in f::5 times, last cause: n\n"
+    )
+
+
+@pytest.mark.parametrize(("count", "ending"), [(10, "why"), (13, "log for 3 more.")])
+def test_past_ten_annotations_the_rest_are_counted(tmp_path, count, ending):
+    breaks = [dataclasses.replace(OLD, lineno=line) for line in range(count)]
+    output = judge(tmp_path, "--output-format=github", breaks=breaks).stdout
+    assert output.count("::error ") == count and output.endswith(f"{ending}\n")
 
 
 ODD = "a | b \\| `c` ``d`` <b>e</b> [f](g) *h* &amp; 100%0A ##[group]i"

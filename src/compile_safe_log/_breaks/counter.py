@@ -55,6 +55,7 @@ class Counter:
         from compile_safe_log._dynamo.counting import watch
 
         watch.subscribe(self._on_frame)
+        self.report._began_warm = watch.has_seen_code()
         _decisions.observers.append(self._on_decision)
         _decisions.second_run_observers.append(self._on_second_run)
         self._is_counting = True

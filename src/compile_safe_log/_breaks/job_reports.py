@@ -28,17 +28,17 @@ class Job:
         groups: dict[_Member, list[Counts]] = {}
         for name, report in reports.items():
             groups.setdefault(name if report.rank is None else report.rank, []).append(report)
-        self._members = {who: _merge(group, operator.add) for who, group in groups.items()}
+        self.members = {who: _merge(group, operator.add) for who, group in groups.items()}
         self._world_size = max((report.world_size or 0 for report in reports.values()), default=0)
         # Ranks run the same code, so adding up their counts would only multiply them.
-        self.total = _merge(list(self._members.values()), max)
+        self.total = _merge(list(self.members.values()), max)
         # The cause of a recompilation names sizes, so the rows of ranks differ for the same one.
-        most = max(self._members.values(), key=lambda one: one.times_recompiled, default=self.total)
+        most = max(self.members.values(), key=lambda one: one.times_recompiled, default=self.total)
         self.figures = dataclasses.replace(self.total, recompilations=most.recompilations)
 
     def absent_ranks(self) -> str:
         """A sentence about the ranks that left no report, or nothing."""
-        present = sorted(who for who in self._members if isinstance(who, int))
+        present = sorted(who for who in self.members if isinstance(who, int))
         edges = [-1, *(rank for rank in present if rank < self._world_size), self._world_size]
         gaps = [range(low + 1, high) for low, high in itertools.pairwise(edges) if high > low + 1]
         return f"No report from {_name_ranks(gaps)}, of {self._world_size}." if gaps else ""
@@ -47,18 +47,18 @@ class Job:
         """A clause that says why the counts prove nothing, if they do not."""
         if self.total.nothing_compiled:
             return "nothing was compiled"
-        idle = [who for who, report in self._members.items() if report.nothing_compiled]
+        idle = [who for who, report in self.members.items() if report.nothing_compiled]
         return f"{_name(idle)} compiled nothing" if idle else ""
 
     def headline(self) -> str:
-        is_named = len(self._members) > 1 or any(isinstance(who, int) for who in self._members)
-        prefix = f"{_name(self._members)}: " if is_named and len(self._alike()) == 1 else ""
+        is_named = len(self.members) > 1 or any(isinstance(who, int) for who in self.members)
+        prefix = f"{_name(self.members)}: " if is_named and len(self._alike()) == 1 else ""
         return prefix + sections.headline(self.figures)
 
     def sections(self) -> list[Section]:
-        tables = sections.of_report(self.total, self._seen_in if len(self._members) > 1 else None)
+        tables = sections.of_report(self.total, self._seen_in if len(self.members) > 1 else None)
         groups = sorted(self._alike(), key=len, reverse=True)
-        rows = [Row([_name(group), sections.summary(self._members[group[0]])]) for group in groups]
+        rows = [Row([_name(group), sections.summary(self.members[group[0]])]) for group in groups]
         return [*tables, Section("Processes differ", (), rows)] if len(rows) > 1 else tables
 
     def render(self, *, colour: bool) -> str:
@@ -68,14 +68,14 @@ class Job:
 
     def _alike(self) -> list[list[_Member]]:
         groups: dict[object, list[_Member]] = {}
-        for who, report in self._members.items():
+        for who, report in self.members.items():
             groups.setdefault((sections.summary(report), _lines(report)), []).append(who)
         return list(groups.values())
 
     def _seen_in(self, item: GraphBreak) -> str:
         line = item.filename, item.lineno
-        members = [who for who, report in self._members.items() if line in _lines(report)]
-        return "all" if len(members) == len(self._members) else _name(members)
+        members = [who for who, report in self.members.items() if line in _lines(report)]
+        return "all" if len(members) == len(self.members) else _name(members)
 
 
 def _merge(reports: Sequence[Counts], add: Callable[[int, int], int]) -> Counts:

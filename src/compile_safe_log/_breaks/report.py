@@ -17,6 +17,8 @@ from compile_safe_log._terminal import warn
 class GraphBreakReport(Counts):
     """What Dynamo did while `count_graph_breaks()` was open. `str()` gives a table."""
 
+    _began_warm = False  # whether Dynamo had seen any code when the block began
+
     def assert_within(
         self,
         *,
@@ -28,7 +30,8 @@ class GraphBreakReport(Counts):
     ) -> None:
         """Raise AssertionError, with the table, if over budget or if nothing was compiled.
 
-        With a `baseline` file, also raise for each finding that it does not hold.
+        With a `baseline` file, also raise for each finding that it does not hold. If only
+        `max_recompilations` is given, a block passes in which all code was compiled already.
         """
         __tracebackhide__ = True
         budget = Budget(max_breaks, max_logging_breaks, max_fallbacks, max_recompilations)
@@ -36,6 +39,10 @@ class GraphBreakReport(Counts):
             file = Baseline.at(baseline, "`compile-safe-log run --update-baseline`")
             gate = Gate(budget, file, file.read())
         elif budget:
+            asks_no_more = budget == Budget(max_recompilations=max_recompilations)
+            is_idle = self.nothing_compiled and not self.recompilations and not self.fallbacks
+            if asks_no_more and is_idle and self._began_warm:
+                return
             gate = Gate(budget)
         else:
             raise TypeError(f"assert_within() needs {', '.join(vars(budget))} or baseline.")

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag = f"--{name.replace('_', '-')}"
         group.add_argument(flag, type=_count, metavar="N", help=f"at most N {what}")
     group.add_argument(
-        "--baseline", metavar="FILE", help="no break, fallback or recompile limit that FILE lacks"
+        "--baseline", metavar="FILE", help="no break, fallback or recompilation that FILE lacks"
     )
     group.add_argument(_UPDATE, action="store_true", help="write FILE from this run instead")
     parser.add_argument(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import unicodedata
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 from compile_safe_log import count_graph_breaks
 from compile_safe_log._breaks.gate.baseline import Baseline, BaselineError, dumps
 from compile_safe_log._breaks.gate.findings import TITLES, Finding, Key, compare, findings_in
+from compile_safe_log._breaks.job_reports import Job
+from compile_safe_log._cli.baseline_update import update
 
 MODEL = """\
 import torch
@@ -58,7 +61,7 @@ def accepted(tmp_path, monkeypatch):
     assert keys == [Key("src/lib/model.py", "First.forward", "break", BRANCH)]
     (tmp_path / "two").mkdir()
     monkeypatch.chdir(tmp_path / "two")
-    (tmp_path / "two/breaks.json").write_text(dumps(keys))
+    (tmp_path / "two/breaks.json").write_text(dumps(keys, version=1))
     shutil.rmtree(tmp_path / "one")
     return "breaks.json"
 
@@ -102,6 +105,54 @@ def test_the_recompile_limit_is_a_finding_of_its_own():
         report.assert_within(max_fallbacks=0, max_recompilations=0)
 
 
+def scale(x, name):
+    return x * len(name)
+
+
+def report_on_names(*names):
+    with count_graph_breaks() as report:
+        for name in names:
+            torch.compile(scale, backend="eager")(torch.ones(2), name)
+    return report
+
+
+def test_a_storm_below_the_limit_is_new_unless_the_baseline_is_old(tmp_path):
+    baseline = Baseline.at(tmp_path / "b.json", "--update")
+    calm = report_on_names("a", "bb", "a", "bb")
+    torch.compiler.reset()
+    storm = report_on_names("a", "bb", "ccc", "dddd")
+
+    baseline.path.write_text(dumps([], version=1))
+    assert update(baseline, Job({"": calm}), only_add=True).endswith("is up to date.")
+    storm.assert_within(baseline=baseline.path)
+
+    assert "1 added" in update(baseline, Job({"": calm}))
+    calm.assert_within(baseline=baseline.path)
+    with pytest.raises(AssertionError, match=r"(?s)\A1 new.*scale +recompilation +3 times, last"):
+        storm.assert_within(baseline=baseline.path)
+
+
+def test_a_block_that_stayed_warm_has_no_recompilations():
+    with pytest.raises(AssertionError, match="nothing was compiled"):
+        report_on_names().assert_within(max_recompilations=0)
+    report_on_names("a")
+    warm = report_on_names("a")
+    warm.assert_within(max_recompilations=0)
+    with pytest.raises(AssertionError, match="nothing was compiled"):
+        warm.assert_within(max_recompilations=0, max_breaks=0)
+    with pytest.raises(AssertionError, match="1 recompilation, at most 0"):
+        report_on_names("bb").assert_within(max_recompilations=0)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_names_match_across_normal_forms(ours, theirs):
+    def spelt(form, folder):
+        name = unicodedata.normalize(form, "caf\u00e9")
+        return Key(f"{folder}{name}/{name}.py", name, "break", f"{name}()")
+
+    assert compare([Finding(spelt(ours, "src/"), None)], [spelt(theirs, "")]) == ([], [])
+
+
 def test_a_budget_that_passes_mentions_a_fallback(tmp_path, capsys):
     report = report_on(tmp_path / "model.py", first=LOOP)
     report.assert_within(max_breaks=1, max_fallbacks=1)
@@ -127,7 +178,7 @@ text = st.text(max_size=8) | st.just("\udc80")
 def test_any_entries_come_back_sorted_one_to_a_line(tmp_path_factory, keys):
     path = tmp_path_factory.getbasetemp() / "baseline.json"
     path.write_bytes(dumps(keys).encode())
-    assert Baseline.at(path, "--update").read() == sorted(keys)
+    assert Baseline.at(path, "--update").read().keys == sorted(keys)
     assert dumps(keys).count("\n") == 6 + len(keys)
 
 
@@ -144,14 +195,15 @@ FROZEN = """\
 
 
 def test_the_format_is_frozen():
-    assert dumps([KEY]) == FROZEN
+    assert dumps([KEY], version=1) == FROZEN
+    assert dumps([KEY]) == FROZEN.replace('"version": 1', '"version": 2')
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_other_tools_save_it(encoding, tmp_path):
     saved = json.dumps({**json.loads(FROZEN), "note": "x"}, indent="\t", sort_keys=True)
     (tmp_path / "b.json").write_bytes(saved.replace("\n", "\r\n").encode(encoding))
-    assert Baseline.at(tmp_path / "b.json", "--update").read() == [KEY]
+    assert Baseline.at(tmp_path / "b.json", "--update").read() == ([KEY], 1)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +215,7 @@ def test_a_file_as_other_tools_save_it(encoding, tmp_path):
         ('"break"', '"brake"', "entry 1 needs", True),
         ('"step"', "7", "entry 1 needs", True),
         ('"entries"', '"other"', "lacks", True),
-        ('"version": 1', '"version": 2', "version 2.*Upgrade", False),
+        ('"version": 1', '"version": 3', "version 3.*Upgrade", False),
         ("/baseline", "/graph-breaks", "another kind of file", False),
         (FROZEN, "import torch", "another kind of file", False),
         pytest.param("[\n", "[" + " " * 16_000_000, "limit of 16 MB", False, id="huge"),

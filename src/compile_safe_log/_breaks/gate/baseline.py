@@ -8,12 +8,13 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from compile_safe_log._breaks.gate.findings import TITLES, Key
+from compile_safe_log._breaks.gate.findings import TITLES, Finding, Key, findings_in
+from compile_safe_log._breaks.job_reports import Job
 
 FORMAT = "compile-safe-log/baseline"
-VERSION = 1
+VERSION = 2
 _MOST_MEGABYTES = 16  # about 100,000 entries
 _CONFLICT = re.compile(rb"^(<{7}|={7}|>{7})", re.MULTILINE)
 
@@ -24,6 +25,18 @@ class BaselineError(ValueError):
 
 class _Damaged(Exception):
     """The file is missing or broken, and writing it again would mend that."""
+
+
+class Accepted(NamedTuple):
+    """What a baseline holds."""
+
+    keys: list[Key]
+    version: int = VERSION
+    """Version 1 says nothing of recompilations, and so allows any number."""
+
+    def findings(self, job: Job) -> list[Finding]:
+        """Return the job's findings of the kinds that this version holds."""
+        return findings_in(job.total, job.members.values() if self.version > 1 else ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +52,13 @@ class Baseline:
         path = os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
         return cls(os.fspath(name), Path(path), update_flag)
 
-    def read(self) -> list[Key]:
+    def read(self) -> Accepted:
         try:
             return self._read()
         except _Damaged as cause:
             raise self.error(f"{cause} with {self.update_flag}") from None
 
-    def read_before_update(self) -> list[Key] | None:
+    def read_before_update(self) -> Accepted | None:
         """None if it is missing or damaged. Raises for a file that must not be overwritten."""
         try:
             return self._read()
@@ -55,7 +68,7 @@ class Baseline:
     def error(self, rest: str) -> BaselineError:
         return BaselineError(f"the baseline {self.name!r} {rest}.")
 
-    def _read(self) -> list[Key]:
+    def _read(self) -> Accepted:
         document = self._parse(self._load())
         version, entries = document.get("version"), document.get("entries")
         if isinstance(version, int | float) and version > VERSION:
@@ -63,9 +76,9 @@ class Baseline:
                 f"has format version {version}, and this release reads up to {VERSION}. "
                 "Upgrade compile-safe-log"
             )
-        if version != VERSION or not isinstance(entries, list):
+        if version not in (1, VERSION) or not isinstance(entries, list):
             raise _Damaged('is damaged: it lacks "version" or "entries". Write it again')
-        return [_key(number, entry) for number, entry in enumerate(entries, start=1)]
+        return Accepted([_key(*pair) for pair in enumerate(entries, start=1)], int(version))
 
     def _load(self) -> bytes:
         limit = _MOST_MEGABYTES * 10**6
@@ -109,9 +122,10 @@ def _key(number: int, entry: object) -> Key:
     return Key(*values).tidied()
 
 
-def dumps(keys: Iterable[Key]) -> str:
+def dumps(keys: Iterable[Key], version: int = VERSION) -> str:
+    """Return the text of a baseline."""
     rows = (key._asdict() for key in sorted(keys))
     entries = ",".join(f"\n    {json.dumps(row, ensure_ascii=False)}" for row in rows)
-    head = f'  "format": "{FORMAT}",\n  "version": {VERSION},\n'
+    head = f'  "format": "{FORMAT}",\n  "version": {version},\n'
     text = f'{{\n{head}  "entries": [{entries}\n  ]\n}}\n'
     return text.encode("utf-8", "backslashreplace").decode()  # JSON's escape for a lone surrogate

@@ -12,6 +12,7 @@ from compile_safe_log._terminal import printable
 
 # The runner takes a line for a command if it starts with the first, or holds the second anywhere.
 _COMMAND_MARK = re.compile(r"(^[^\S\n]*:)(:)|(##)(\[)", re.MULTILINE)
+_MOST_SHOWN = 10  # of each level, in one step
 
 
 def render(verdict: Verdict, *, are_tolerated: bool) -> list[str]:
@@ -20,6 +21,11 @@ def render(verdict: Verdict, *, are_tolerated: bool) -> list[str]:
     lines = [_annotation(level, finding) for finding in verdict.new]
     if not lines:  # a failure that has no line of code must still show
         lines = [f"::error title=Graph breaks::{_escape(cause)}" for cause in verdict.failures]
+    elif (more := len(lines) - _MOST_SHOWN) > 0:
+        lines.append(
+            f"::notice title=Graph breaks::GitHub shows {_MOST_SHOWN} of these {len(lines)} "
+            f"findings. See the job's log for {more} more."
+        )
     return lines
 
 

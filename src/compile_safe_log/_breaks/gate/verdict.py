@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from compile_safe_log._breaks import sections, text
 from compile_safe_log._breaks.entries import GraphBreak
-from compile_safe_log._breaks.gate.baseline import Baseline
+from compile_safe_log._breaks.gate.baseline import Accepted, Baseline
 from compile_safe_log._breaks.gate.budget import Budget
-from compile_safe_log._breaks.gate.findings import Finding, Key, compare, findings_in
+from compile_safe_log._breaks.gate.findings import FALLBACK, RECOMPILE_LIMIT, Finding, Key, compare
 from compile_safe_log._breaks.job_reports import Job
 from compile_safe_log._breaks.sections import Row, Section, counted
 from compile_safe_log._terminal import printable
 
 _MOST_NAMED = 5
+_NO_BASELINE = Accepted([], version=1)  # under which recompilations are left to the budget
 
 
 @dataclasses.dataclass
@@ -50,13 +51,12 @@ class Verdict:
 class Gate:
     budget: Budget = dataclasses.field(default_factory=Budget)
     baseline: Baseline | None = None
-    known: Sequence[Key] = ()
-    """What the baseline holds."""
+    accepted: Accepted = _NO_BASELINE
 
     @classmethod
     def accepting(cls, job: Job, budget: Budget, baseline: Baseline) -> Gate:
         """The gate as it will be once the baseline is written from this job."""
-        return cls(budget, baseline, [finding.key for finding in findings_in(job.total)])
+        return cls(budget, baseline, Accepted([found.key for found in Accepted([]).findings(job)]))
 
     def require(self, job: Job) -> Verdict:
         """For one test, which sees only a part of what a baseline holds."""
@@ -69,7 +69,8 @@ class Gate:
 
     def judge(self, job: Job, *, gaps: str = "", is_whole: bool = True) -> Verdict:
         """`gaps` names reports that are missing. A job that is not whole proves nothing mended."""
-        new, unused = compare(findings_in(job.total), self.known)
+        new, unused = compare(self.accepted.findings(job), self.accepted.keys)
+        new = list(dict.fromkeys(new))  # a function's recompilations are shown as one
         verdict = Verdict(job, new, has_baseline=self.baseline is not None)
         verdict.failures += self.budget.overruns(job.figures)
         verdict.notes += filter(None, [gaps])
@@ -80,6 +81,11 @@ class Gate:
         if self.baseline is not None:
             verdict.mended = unused if is_whole and not doubt else []
             _speak_of_baseline(verdict, self.baseline)
+            if self.accepted.version == 1 and job.total.recompilations and not verdict.failures:
+                verdict.notes.append(
+                    f"{self.baseline.name} has format version 1, which allows any number of "
+                    f"recompilations. Run with {self.baseline.update_flag} to limit them too."
+                )
         elif self.budget and self.budget.max_fallbacks is None and not verdict.failures:
             verdict.notes += _mention_fallbacks(new)
         return verdict
@@ -94,7 +100,7 @@ def _speak_of_baseline(verdict: Verdict, baseline: Baseline) -> None:
     elif not verdict.failures:
         verdict.notes.append(f"Nothing new since {baseline.name}.")
     # A new fallback hides the breaks after it, which are not mended for that.
-    if any(not isinstance(finding.entry, GraphBreak) for finding in verdict.new):
+    if any(finding.key.kind in (FALLBACK, RECOMPILE_LIMIT) for finding in verdict.new):
         verdict.mended = []
     if verdict.mended:
         verdict.notes.append(

@@ -45,6 +45,11 @@ def unsubscribe(listener: Listener) -> None:
             _patches.undo()
 
 
+def has_seen_code() -> bool:
+    """Return whether Dynamo has been given a frame since it was last reset."""
+    return bool(getattr(names.input_codes, "seen", False))
+
+
 def _patch() -> None:
     try:
         if lacks := missing.get("counter"):
