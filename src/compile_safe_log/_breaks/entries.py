@@ -40,7 +40,9 @@ class GraphBreak(PlacedEntry):
     source: str
     reason: str
     is_logging: bool = False
+    """In a log call, `print` or `warnings.warn`, or in a value or a test that only one needs."""
     why: str = ""
+    """Why a log call was left to PyTorch, or the line of a logging branch that does more."""
     advice: str = ""
 
     def _detail(self) -> int:

@@ -26,7 +26,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog=_PROGRAM, description="Logging that survives torch.compile.", allow_abbrev=False
+        prog=_PROGRAM,
+        description="Logging that survives torch.compile.",
+        epilog="Output is coloured only on a terminal, and not if NO_COLOR is set.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {VERSION}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -26,7 +26,12 @@ def register(subparsers: Any) -> None:
         allow_abbrev=False,
     )
     verdict.add_arguments(parser)
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a report, or a folder of them")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a report of up to 16 MB, a folder of them, or the path that --json gave to all ranks",
+    )
     parser.set_defaults(handler=_report)
 
 

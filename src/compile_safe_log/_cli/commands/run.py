@@ -35,7 +35,8 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--json",
         metavar="PATH",
-        help="also save the report; ranks add .rank<N> to the name, and workers .child<N>",
+        help="also save the report (in a folder, as graph-breaks.json); ranks add .rank<N> to the "
+        "name, and workers .child<N>",
     )
     parser.add_argument(
         "--subprocesses",
