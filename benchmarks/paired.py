@@ -74,7 +74,7 @@ def take_turns(steps: dict[str, Callable], rounds: int) -> dict[str, list[float]
 
     gc.collect()
     gc.freeze()
-    count = math.ceil(_TURN_SECONDS / turn(steps["deleted"], 5))
+    count = math.ceil(_TURN_SECONDS / turn(next(iter(steps.values())), 5))
     seconds, order = {name: [] for name in steps}, random.Random(0)
     with torch.compiler.set_stance("fail_on_recompile"):
         for _ in range(rounds):

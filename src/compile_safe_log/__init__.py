@@ -11,6 +11,7 @@ from compile_safe_log._version import VERSION as __version__  # noqa: F401
 if TYPE_CHECKING:
     from compile_safe_log._breaks import GraphBreakReport, count_graph_breaks
     from compile_safe_log._deferred import deferred
+    from compile_safe_log._late import flush
     from compile_safe_log._layers import log_layers
     from compile_safe_log._recorder import FlightRecorder, TraceId
     from compile_safe_log._setup import get_flight_recorder, setup_logging, teardown_logging
@@ -21,6 +22,7 @@ __all__ = [
     "TraceId",
     "count_graph_breaks",
     "deferred",
+    "flush",
     "get_flight_recorder",
     "install",
     "is_installed",
@@ -37,6 +39,7 @@ _HOMES = {
     "TraceId": "_recorder",
     "count_graph_breaks": "_breaks",
     "deferred": "_deferred",
+    "flush": "_late",
     "get_flight_recorder": "_setup",
     "log_layers": "_layers",
     "setup_logging": "_setup",

@@ -40,6 +40,8 @@ def install(
 
 def uninstall() -> None:
     """Remove every patch, discard the code that was compiled with them, and forget the settings."""
+    if (late := sys.modules.get("compile_safe_log._late")) is not None:
+        late.stop()
     with _lock:
         _set_wanted(False)
         _state.clear()

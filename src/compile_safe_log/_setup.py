@@ -13,6 +13,7 @@ from typing import Any
 
 import wrapt
 
+from compile_safe_log import _late
 from compile_safe_log._ranks.capture.streams import Capture
 from compile_safe_log._ranks.identity import children, lifetime, placement
 from compile_safe_log._ranks.writing.file_handler import RankFileHandler
@@ -194,8 +195,9 @@ def leave_room_for_own_set_up(inherited_level: int | None = None) -> None:
 
 
 def teardown_logging() -> None:
-    """Undo `setup_logging`, and close its files. Does nothing if there is nothing to undo."""
+    """Make the calls that are queued, undo `setup_logging` if it has run, and close its files."""
     global _current
+    _late.flush_briefly()
     old, _current = _current, None
     if old is None:
         return

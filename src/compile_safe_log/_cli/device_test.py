@@ -44,12 +44,15 @@ def _keeping(logger: logging.Logger = _log) -> Iterator[_Kept]:
     try:
         yield kept
     finally:
+        compile_safe_log.flush()
         logger.handlers, logger.propagate, level = before
         logger.setLevel(level)
 
 
-def _compile(step: _Step, backend: Any = "aot_eager", **options: Any) -> _Step:
-    compile_safe_log.install("defer", disable_logs=False, exclude_methods="")
+def _compile(
+    step: _Step, backend: Any = "aot_eager", rules: str = "defer", **options: Any
+) -> _Step:
+    compile_safe_log.install(rules, disable_logs=False, exclude_methods="")
     torch.compiler.reset()
     options.setdefault("fullgraph", True)
     return torch.compile(step, backend=backend, **options)
@@ -84,11 +87,11 @@ def _eager_messages(step: _Step, x: torch.Tensor) -> list[str]:
 def _counting_waits(device: str) -> Iterator[list[warnings.WarningMessage]]:
     """CUDA's own count, which also sees a wait that the package does not know of."""
     with warnings.catch_warnings(record=True) as seen, contextlib.ExitStack() as stack:
+        warnings.simplefilter("ignore")  # such as the notice that the debug mode is a prototype
+        warnings.filterwarnings("always", ".*called a synchronizing (CUDA|HIP) operation")
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("warn")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
         yield seen
 
 
@@ -128,9 +131,46 @@ def _check_capture(device: str) -> str:
         if graph is not None:
             graph.replay()
     _expect(len(reads), 0, "the number of reads")
-    _expect([text.count("Logger.") for text in said.messages], [5], "the calls in each warning")
+    _expect([text.count("Logger.") for text in said.messages], [2], "the calls in each warning")
     _expect(result[0, 0].item(), 8.0, "the result")
     return "nothing read, and one warning that names the calls"
+
+
+def _check_late(device: str) -> str:
+    inputs = [torch.full((8, 8), float(start), device=device) for start in range(94, 100)]
+    expected = [text for x in inputs for text in _eager_messages(_blocks, x)]
+    with stand_in.counting_reads(device) as reads:
+        compiled = _compile(_blocks, rules="late")
+        with _keeping():
+            compiled(inputs[0])
+        reads.clear()
+        with _keeping() as kept:
+            with _counting_waits(device) as waits:
+                for x in inputs:
+                    compiled(x)
+            _expect(len(reads) + len(waits), 0, "the number of waits")
+            compile_safe_log.flush()
+    _expect(kept.messages, expected, "the text")
+    return "no wait in 6 steps, and eager's text after flush()"
+
+
+def _check_replay(device: str) -> str:
+    x, starts = torch.zeros(8, 8, device=device), (1, 97, 3)
+    expected = [text for start in starts for text in _eager_messages(_blocks, x + start)]
+    graphs: Any = stand_in.cuda_graphs() if device == "cpu" else contextlib.nullcontext("aot_eager")
+    with stand_in.counting_reads(device), graphs as backend:
+        compiled, graph = _compile(_blocks, backend, "late"), torch.cuda.CUDAGraph()
+        with _keeping():
+            compiled(x)
+        with _keeping() as kept:
+            with stand_in.capture_of(graph) if device == "cpu" else torch.cuda.graph(graph):
+                compiled(x)
+            for start in starts:
+                x.fill_(start)
+                graph.replay()
+            compile_safe_log.flush()
+    _expect(kept.messages, expected, "the text")
+    return "each replay of a captured graph logs its own values"
 
 
 def _check_nodes(_: str) -> str:
@@ -138,7 +178,7 @@ def _check_nodes(_: str) -> str:
     on_host = torch.tensor(3)
 
     def step(x: torch.Tensor) -> torch.Tensor:
-        _log.info("%s %s %d", on_host, x.sum(), x.shape[0])
+        _log.info("%s %s %d %f", on_host, x.sum().to("cpu"), x.shape[0], x.numel() * 4 / 1e6)
         return x + 1
 
     def inspect_graph(graph: torch.fx.GraphModule, _: object) -> Any:
@@ -198,5 +238,8 @@ CHECKS: dict[str, Callable[[str], str | None]] = {
     "CPU nodes": _check_nodes,
     "side stream": _check_side_stream,
     "reduce-overhead": _check_reduce_overhead,
-    "capture": _check_capture,  # last, because a capture that fails leaves CUDA unusable
+    "late": _check_late,
+    # These come last, because a capture that fails leaves CUDA unusable.
+    "replay": _check_replay,
+    "capture": _check_capture,
 }

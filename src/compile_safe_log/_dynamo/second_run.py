@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compile_safe_log import _decisions, _state
+from compile_safe_log import _decisions, _late, _state
 from compile_safe_log._dynamo.devices import hardware, transfers
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._plan import owed
@@ -87,6 +87,7 @@ def watched(compiled: Any, can_run_again: bool, uncompiled: Any = None) -> Calla
 
 def after_failure(failure: Failure, calls: owed.Owed, values: list[Any]) -> None:
     """Raise a graph's error after what can be done for its calls. Return if it can run again."""
+    _late.flush_briefly()
     if failure.errors:
         try:
             owed.settle(calls, values, failure.errors[0])
@@ -185,6 +186,7 @@ class SecondRun:
     def run_again(self, cause: Arm | Failure, state: State | None, values: list[Any]) -> Any:
         """Return what the frame's own code gives. `values` are its arguments, then its cells."""
         code = self._code()
+        _late.flush()  # eager code logs at once
         if state is not None:
             state.restore()
         self._count(cause, code)

@@ -11,6 +11,7 @@ import torch
 
 # This comes first, because it activates the package, which imports `hooks` too.
 import compile_safe_log._dynamo.internals  # noqa: F401
+from compile_safe_log import _late
 from compile_safe_log._dynamo import hooks
 from compile_safe_log._layers import probes, selection, watch
 
@@ -24,6 +25,7 @@ class LayerLog:
     def remove(self) -> None:
         """Take the hooks off. What has been seen so far can still be plotted."""
         self._watcher.close_forward()
+        _late.flush()
         self._watcher.is_on = False
         while self._handles:
             self._handles.pop().remove()
@@ -32,6 +34,7 @@ class LayerLog:
         """Save a heat map of the layers over the last 512 steps that were sampled or alarmed."""
         from compile_safe_log._layers import heat_map
 
+        _late.flush()
         heat_map.draw(self._watcher.layers, self._watcher.history, path)
 
     def __enter__(self) -> LayerLog:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
 import math
 import sys
@@ -11,9 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compile_safe_log import _state
+from compile_safe_log import _late, _state
 from compile_safe_log._deferred import deferred
 from compile_safe_log._dynamo import hooks
+from compile_safe_log._dynamo.devices import hardware, late
+from compile_safe_log._policy.families import LOGGING
+from compile_safe_log._policy.modes import choose
+from compile_safe_log._settings.mode_rules import current_rules
 
 STEPS_KEPT = 512
 _CALLS_KEPT = 256
@@ -155,10 +160,22 @@ class Watcher:
         if not taken or not self.is_on:
             return
         device = taken[0][2].device
-        table = torch.stack([numbers.to(device) for *_, numbers in taken]).tolist()
+        table = torch.stack([numbers.to(device) for *_, numbers in taken])
+        write = functools.partial(self._log, kind, [item[:2] for item in taken])
+        # W&B puts the numbers into the row that is open, so they cannot come late.
+        can_wait = self._writer is None or hasattr(self._writer, "add_scalar")
+        if can_wait and hardware.is_gpu(device) and _is_late():
+            late.when_arrived(table, write)
+        else:
+            _late.flush()
+            write(table)
+
+    def _log(self, kind: str, places: Sequence[tuple[str, int]], table: torch.Tensor) -> None:
         rows = [
             Row(self.prefix + layer, kind, step, mean, rms, absmax, int(count))
-            for (layer, step, _), (mean, rms, absmax, count) in zip(taken, table, strict=True)
+            for (layer, step), (mean, rms, absmax, count) in zip(
+                places, table.tolist(), strict=True
+            )
         ]
         sampled = [row for row in rows if row.step % self._every == 0]
         for row in sampled:
@@ -197,6 +214,10 @@ class Watcher:
 
 
 _NUMBERS = "mean %.3g, rms %.3g, absmax %.3g, %d not finite"
+
+
+def _is_late() -> bool:
+    return choose(current_rules(), LOGGING, [LOGGING.name], log.name).is_late
 
 
 def _arguments(row: Row) -> tuple[object, ...]:

@@ -14,8 +14,11 @@ class DeviceNotes(NamedTuple):
     # it is wanted, rather than what printing it shows. Body 0 is what runs under no test.
     tensors: Sequence[tuple[int, Sequence[int], bool]]
     borrowed: Sequence[int]  # the places of the program's own CPU tensors, which the plan copies
-    unsafe_steps: Sequence[int]  # those that may read the device, by their index
-    calls: Sequence[str]
+    unsafe_steps: Sequence[int]  # those that a capture leaves out, by their index
+    calls: Sequence[str]  # those that its replays will not make
+    late_steps: Sequence[int] = ()
+    replayed_steps: Sequence[int] = ()
+    numbers: Sequence[int] = ()  # the places of tensors that late steps only turn into numbers
 
 
 @_state.cached

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -38,7 +39,9 @@ def prepare(plan: str, values: list[Any]) -> None:
         function(values, runtime, program.inner)
 
 
-def run(plan: str, values: list[Any], later: list[Any] | None = None) -> Any:
+def run(
+    plan: str, values: list[Any], later: list[Any] | None = None, keeps_values: bool = False
+) -> Any:
     """Make a plan's calls, and return its result, if it has one.
 
     Format 1 gives `later`, for what must wait for the frame's writes.
@@ -70,7 +73,32 @@ def run(plan: str, values: list[Any], later: list[Any] | None = None) -> Any:
         elif slot is not None and later is not None:
             values[slot].undo()
             later.append(values[slot])
-        values.clear()  # a traceback that a handler keeps must not keep the tensors
+        if not keeps_values:
+            values.clear()  # a traceback that a handler keeps must not keep the tensors
+
+
+class Part:
+    """Some of a plan's statements, which can run by themselves at another time."""
+
+    def __init__(self, plan: str, indexes: Sequence[int]) -> None:
+        stored = read_plan(plan)
+        kept = [stored.statements[index] for index in indexes]
+        text = json.dumps(stored._replace(statements=kept, rewind_slot=None)._asdict())
+        self._program = _state.programs.get(text) or _load(text)
+        self.is_whole_plan = len(kept) == len(stored.statements)
+        # A number in a message may be taken for a place, which does no harm.
+        self.places = {int(n) for _, source in kept for n in re.findall(r"v\[(\d+)\]", source)}
+
+    def callers(self) -> list[Callable[..., Any]]:
+        """Return stand-ins for those callers of the compiled function that a call may look at."""
+        count = self._program.outer_frames
+        return callers_of(sys._getframe(1), count) if count else []
+
+    def run(self, values: Any, callers: Sequence[Callable[..., Any]]) -> None:
+        """Run the statements on a list or a dict of the values by their places."""
+        for root in self._program.roots:
+            first, *rest = *callers, root
+            first(*rest, values, runtime, self._program.inner)
 
 
 @_state.cached

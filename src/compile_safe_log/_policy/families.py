@@ -89,6 +89,12 @@ class Family:
     """False if Dynamo must not enter a call that is left to it."""
     has_own_rules: bool = False
     """Whether it is out of reach of the rules for levels, even under a method such as `log`."""
+    can_wait: bool = False
+    """Whether a call that is made late, perhaps by another thread, still has the same effect."""
+    closers: tuple[str, ...] = ()
+    """The functions after which it would not, so that they first make the calls that are queued."""
+    time_keyword: str = ""
+    """The argument through which a late call is told its time."""
 
 
 _LEVEL_METHODS = (*LEVELS, *SYNONYMS, "log")
@@ -107,6 +113,11 @@ LOGGING = Family(
         "diffusers.utils.logging:get_logger",
     ),
     is_logging=True,
+    can_wait=True,
+    closers=(
+        *(f"logging:Logger.{name}" for name in ("setLevel", "addHandler", "removeHandler")),
+        *(f"logging:{name}" for name in ("FileHandler.close", "disable", "shutdown")),
+    ),
 )
 WARNINGS = Family("warnings", packages=("_py_warnings",), functions=("warnings:warn",))
 PRINT = Family(
@@ -135,6 +146,7 @@ _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _LIGHTNING_MODULES = tuple(f"{package}.core.module:LightningModule" for package in _LIGHTNINGS)
 _FABRIC_CLASSES = tuple(f"{package}.fabric:Fabric" for package in _FABRICS)
+_TENSORBOARDS = ("torch.utils.tensorboard", "tensorboardX")
 _METRICS = "torchmetrics.metric:Metric", "torchmetrics.collections:MetricCollection"
 _TAKE_ABSL_LEVEL = ("log", "vlog", "log_if", "log_every_n", "log_every_n_seconds", "log_first_n")
 _ABSL_FATAL = -3
@@ -150,6 +162,7 @@ FAMILIES = (
         is_logging=True,
         other_names=("logging",),
         limits=(Limit("in_order", refusals.joins_collective),),
+        can_wait=True,
     ),
     Family(
         "absl",
@@ -193,6 +206,8 @@ FAMILIES = (
         methods=(*_LEVEL_METHODS, "trace", "success"),
         passes_through=("_log",),
         binders=("bind", "opt"),
+        can_wait=True,
+        closers=tuple(f"loguru._logger:Logger.{name}" for name in ("add", "remove")),
         is_logging=True,
     ),
     Family(
@@ -304,7 +319,7 @@ FAMILIES = (
     replace(
         _METRIC_WRITER,
         name="tensorboard",
-        packages=("torch.utils.tensorboard", "tensorboardX"),
+        packages=_TENSORBOARDS,
         classes=(
             "torch.utils.tensorboard.writer:SummaryWriter",
             "tensorboardX.writer:SummaryWriter",
@@ -313,6 +328,9 @@ FAMILIES = (
             *("add_scalar", "add_scalars", "add_histogram", "add_text", "add_image", "add_images"),
             "flush",
         ),
+        can_wait=True,
+        closers=tuple(f"{p}.writer:SummaryWriter.close" for p in _TENSORBOARDS),
+        time_keyword="walltime",
     ),
     replace(
         _METRIC_WRITER,
@@ -345,6 +363,7 @@ FAMILIES = (
         classes=("prometheus_client.metrics:MetricWrapperBase",),
         methods=("inc", "dec", "set", "observe"),
         binders=("labels",),
+        can_wait=True,
         state=("prometheus_client.metrics:MetricWrapperBase",),
     ),
     replace(

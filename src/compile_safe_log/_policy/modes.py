@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from compile_safe_log._policy.families import Family
 
-Mode = Literal["defer", "drop", "native"]
+Mode = Literal["defer", "late", "drop", "native"]
 
 MODE = "COMPILE_SAFE_LOG_MODE"
 DISABLE = "DISABLE_LOGS_WHILE_COMPILING"
@@ -25,6 +25,11 @@ class Rules:
     disable_logs: bool = False
     excluded: frozenset[str] = frozenset()
 
+    @property
+    def has_late(self) -> bool:
+        """Return whether any call may be queued, so that the others must keep their turn."""
+        return "late" in (self.default, *self.by_name.values(), *self.by_logger.values())
+
     def __str__(self) -> str:
         """Return the same text for the same rules, however they were typed."""
         items: list[str] = [self.default or ("drop" if self.disable_logs else "defer")]
@@ -36,11 +41,12 @@ class Rules:
 
 
 class Choice(NamedTuple):
-    mode: Mode
+    mode: Literal["defer", "drop", "native"]
     why: str = ""
     advice: str = ""
     rule: str = ""
     """The subject of the rule that decided: a key of `by_name`, or "logger:" and its name."""
+    is_late: bool = False  # a late call is a deferred one, which may be queued
 
 
 IGNORED_BY_TORCH = Choice("drop", "it is on PyTorch's list of ignored logging functions")
@@ -70,7 +76,7 @@ def choose(
         return Choice("native", family.native_by_default, advice)
     drops = rules.default == "drop" or (rules.default is None and rules.disable_logs)
     if not family.is_logging or not drops:
-        return Choice("defer")
+        return Choice("defer", is_late=rules.default == "late")
     for name in rules.excluded.intersection(names):
         return Choice(
             "native",
@@ -96,4 +102,5 @@ def leaves_all_native(rules: Rules) -> bool:
 def _by_rule(subject: str, mode: Mode) -> Choice:
     prefix = f"{subject}=" if subject else ""
     advice = f"Change it to {prefix}defer." if mode == "native" else ""
-    return Choice(mode, f"{MODE} says {prefix}{mode}", advice, subject)
+    why = f"{MODE} says {prefix}{mode}"
+    return Choice("defer" if mode == "late" else mode, why, advice, subject, mode == "late")

@@ -30,8 +30,9 @@ _ALIASES = {"warnings.warn": "warnings", "tqdm.write": "tqdm", "builtins.print":
 HIDDEN = "hidden"  # the branches that only eager code takes
 CHECKS = "checks"  # the asserts and raises on data that log nothing
 METERS = "meters"  # the numbers that a frame which never logs only keeps or returns
+_WIDENING = HIDDEN, CHECKS, METERS  # they choose what is traced, and not when a call is made
 _ADDED_BY_TRANSFORMERS = "debug_once", "info_once", "warning_once", "warning_advice"
-_KNOWN_NAMES = (*rule_names(), HIDDEN, CHECKS, METERS, *_ADDED_BY_TRANSFORMERS)
+_KNOWN_NAMES = (*rule_names(), *_WIDENING, *_ADDED_BY_TRANSFORMERS)
 
 
 def set_arguments(
@@ -112,7 +113,8 @@ def _parse(mode: tuple[str, str], disable: tuple[str, str], exclude: tuple[str, 
         elif subject.lower().startswith("logger:"):
             by_logger[unquote(subject[len("logger:") :]).lower().removesuffix(".*")] = chosen
         else:
-            by_name[_name(subject, *mode)] = chosen
+            name = _name(subject, *mode)
+            by_name[name] = "defer" if chosen == "late" and name in _WIDENING else chosen
     excluded = frozenset(_name(item, *exclude) for item in _items(exclude[1]))
     return Rules(default, by_name, by_logger, parse_switch(*disable), excluded)
 
@@ -134,7 +136,8 @@ def _mode(word: str, item: str, variable: str, text: str) -> Mode:
         where = "" if item == word else f" in {item!r}"
         raise SettingError(
             f"{variable}={text!r} has the unknown mode {word!r}{where}. The choices are defer, "
-            "drop and native, alone or in rules such as warning=defer or logger:transformers=drop."
+            "late, drop and native, alone or in rules such as warning=defer or "
+            "logger:transformers=drop."
         )
     return cast(Mode, word.lower())
 

@@ -99,3 +99,38 @@ def test_saved_code_can_import_its_entry_before_dynamo(tmp_path):
         print(next(iter(seam_states())).active)
     """
     assert python(tmp_path, source).stdout == "True\n"
+
+
+@pytest.mark.parametrize("method", ["info", "debug"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda x: x.numel() * 4 / 1e6,
+        lambda x: f"{float(x.shape[0]) ** 0.5 + 1:.2f}",
+    ],
+)
+def test_a_float_that_is_made_from_sizes_adds_no_node_on_the_cpu(method, value):
+    def step(x):
+        getattr(log, method)("%s", value(x))
+        return x + 1
+
+    log.setLevel("INFO")
+    assert devices_in(step) == {"cuda"}
+    with journal() as seen:
+        torch.compile(step, backend="eager", fullgraph=True, dynamic=True)(torch.ones(9))
+    assert seen.messages == [str(value(torch.ones(9)))] * (method == "info")
+
+
+def test_a_copy_to_the_cpu_is_made_after_the_graph():
+    def step(x):
+        log.info("%s %s", x.sum().to("cpu"), x.to(device=torch.device("cpu"), dtype=torch.half))
+        return x + 1
+
+    assert devices_in(step) == {"cuda"}
+
+
+def test_any_accelerator_counts_as_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    found = [hardware.is_gpu(torch.device(kind)) for kind in ("xpu", "cuda", "cpu", "meta")]
+    assert found == [True, True, False, False]

@@ -14,7 +14,7 @@ from compile_support import assert_deferred, journal, log, needs_seam, run
 
 import compile_safe_log
 from compile_safe_log._dynamo.devices import stand_in
-from compile_safe_log._dynamo.devices.reads import BatchedReads
+from compile_safe_log._dynamo.devices.reads import BatchedReads, in_batches
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_any_tensor_prints_as_in_eager(reads, seed):
             ]
             tensors += [tensors[2].t(), tensors[3].conj(), torch.tensor([1.5, 2.5, 3.5])[::2]]
             expected = [(repr(t), f"{t}") for t in tensors]
-            with BatchedReads(tensors, [(place, [0], False) for place in range(len(tensors))]):
+            with BatchedReads(in_batches(tensors, [(n, [0], False) for n in range(len(tensors))])):
                 assert [(repr(t), f"{t}") for t in tensors] == expected
     finally:
         torch.set_printoptions(profile="default")
@@ -134,6 +134,12 @@ def test_a_deferred_function_gets_a_plain_tensor_and_sees_its_own_writes(reads):
     assert "tensor([0., 3., 5.]" in got.messages[0]
 
 
+def unseen_write(tensor):
+    """As a process group's `allreduce` does, it tells no mode and counts no version."""
+    with torch._C.DisableTorchFunction():
+        tensor.data.zero_()
+
+
 def in_a_thread(tensor):
     thread = threading.Thread(target=tensor.zero_)
     thread.start()
@@ -144,6 +150,7 @@ def in_a_thread(tensor):
     "change",
     [
         in_a_thread,
+        unseen_write,
         lambda tensor: tensor.set_(torch.zeros(2)),
         lambda tensor: torch.nn.Parameter(tensor).data.zero_(),
         lambda tensor: tensor.as_subclass(torch.Tensor).zero_(),
@@ -162,25 +169,36 @@ def test_a_deferred_function_sees_a_write_by_another_route(reads, change):
 
 def test_a_subclass_is_asked_nothing_that_the_program_does_not_ask(reads):
     lazy = torch.nn.UninitializedParameter()  # it refuses all but a few methods
-    with BatchedReads([torch.ones(2)], [(0, [0], False)]):
+    with BatchedReads(in_batches([torch.ones(2)], [(0, [0], False)])):
         assert lazy.double().dtype is torch.float64
 
 
-def test_a_writer_that_asks_about_its_tensors_shares_one_transfer(reads):
-    @compile_safe_log.deferred
-    def write(*tensors):
-        for tensor in tensors:
-            if tensor.nelement() > 1 and not tensor.is_complex() and tensor.stride():
-                log.info("%s %s", tensor.cpu().stride(), tensor.tolist())
+def test_a_handler_that_asks_about_its_tensors_shares_one_transfer(reads):
+    seen = []
 
-    assert len(reads_of(lambda x: write(x + 1, x.t() + 2) or x * 2, torch.ones(2, 3), reads)) == 1
+    def ask(record):
+        for tensor in record.args:
+            if tensor.nelement() > 1 and not tensor.is_complex() and tensor.stride():
+                seen.append(tensor.detach().cpu().stride())
+        return True
+
+    log.addFilter(ask)
+    assert (
+        len(
+            reads_of(
+                lambda x: log.info("%s %s", x + 1, x.t() + 2) or x * 2, torch.ones(2, 3), reads
+            )
+        )
+        == 1
+    )
+    assert seen[-2:] == seen[:2] == [(3, 1), (1, 3)]
 
 
 def test_a_deferred_function_may_call_compiled_code(reads):
     double = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True)
     seen = []
     write = compile_safe_log.deferred(lambda tensor: seen.append(double(tensor).tolist()))
-    with BatchedReads([x := torch.ones(2)], [(0, [0], False)]):
+    with BatchedReads(in_batches([x := torch.ones(2)], [(0, [0], False)])):
         write(x)
     assert seen == [[2.0, 2.0]]
 

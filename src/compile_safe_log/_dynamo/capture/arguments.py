@@ -106,7 +106,10 @@ def reference(trace: Trace, value: object, source: Source, *, is_live: bool = Tr
 
 
 class Capture:
-    def __init__(self, trace: Trace, tx: Translator, purpose: Purpose) -> None:
+    def __init__(
+        self, trace: Trace, tx: Translator, purpose: Purpose, may_write: bool = False
+    ) -> None:
+        self._may_write = may_write  # whether the values go to code of the user's
         self.trace = trace
         self.tx = tx
         self.purpose = purpose
@@ -221,7 +224,9 @@ class Capture:
             return method_call(copy, "item")
         if self.purpose is not Purpose.READ and (copy.is_on_device or not fake.is_cpu):
             # CUDA graphs overwrite their outputs on the next step, and a handler may keep them.
-            return method_call(copy, "clone")
+            return (
+                runtime_call("torch:clone", copy) if self._may_write else method_call(copy, "clone")
+            )
         return copy
 
     def _object(self, variable: Variable) -> Node:

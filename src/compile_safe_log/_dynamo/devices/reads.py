@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -28,52 +28,69 @@ _FIELDS = "shape ndim dtype itemsize nbytes device is_cuda is_cpu layout is_spar
 _ONLY_DESCRIBE = frozenset(
     {getattr(_Tensor, name) for name in _QUESTIONS.split()}
     | {getattr(_Tensor, name).__get__ for name in _FIELDS.split()}
+    | {torch.clone}
 )
 # Packing needs room on the device. Past this many elements a wait costs less than the bytes do.
 _LARGEST_PACKED = 1 << 20
 
 
-@dataclasses.dataclass(eq=False)
-class _Entry:
+@dataclasses.dataclass(eq=False, slots=True)
+class Entry:
+    """A tensor on the device, and what the host has of it."""
+
     tensor: torch.Tensor
     is_whole: bool
-    batches: Sequence[object]
+    batches: Sequence[list[Entry]] = ()
     host: torch.Tensor | None = None
     limits: tuple[float, int] | None = None  # of printing, if `host` is only what that shows
     may_have_changed: bool = False
 
+    def part_to_send(self) -> torch.Tensor:
+        """Return the tensor, or as much of it as printing shows."""
+        is_whole = self.is_whole and self.tensor.numel() <= _LARGEST_PACKED
+        part = (
+            self.tensor if is_whole or not self.tensor.ndim else transfers.shown_part(self.tensor)
+        )
+        self.limits = None if part is self.tensor else transfers.print_limits()
+        return part
 
-class _Holder(NamedTuple):
-    """A tensor that had the values of an entry when it was stamped."""
 
-    tensor: torch.Tensor  # which keeps its id and its memory from being used again
-    entry: _Entry
-    stamp: tuple[int, int]
+def in_batches(
+    values: Sequence[Any], tensors: Sequence[tuple[int, Sequence[int], bool]]
+) -> list[Entry]:
+    """Return an entry for each tensor of a plan's notes, with the others that travel with it."""
+    entries, batches = [], dict[object, list[Entry]]()
+    for place, bodies, is_whole in tensors:
+        if transfers.can_transfer(tensor := values[place]):
+            # One number costs nothing to bring along, and may be the test of an `elif`.
+            keys = [0] if tensor.numel() == 1 or 0 in bodies else bodies
+            own = [batches.setdefault((tensor.device, key), []) for key in keys]
+            entries.append(Entry(tensor, is_whole, own))
+            for batch in own:
+                batch.append(entries[-1])
+    return entries
 
 
 class BatchedReads(TorchFunctionMode):
-    def __init__(
-        self, values: Sequence[Any], tensors: Sequence[tuple[int, Sequence[int], bool]]
-    ) -> None:
-        super().__init__()
-        self._holders: dict[int, _Holder] = {}  # by id
-        self._in_memory: dict[int, set[_Entry]] = {}  # by the address of a holder's storage
-        self._batches: dict[object, list[_Entry]] = {}
-        for place, bodies, is_whole in tensors:
-            if transfers.can_transfer(tensor := values[place]):
-                size = tensor.numel()
-                # One number costs nothing to bring along, and may be the test of an `elif`.
-                keys = [(tensor.device, n) for n in ([0] if size == 1 or 0 in bodies else bodies)]
-                entry = _Entry(tensor, is_whole and size <= _LARGEST_PACKED, keys)
-                self._hold(tensor, entry)
-                for key in keys:
-                    self._batches.setdefault(key, []).append(entry)
+    """Serves handlers and the libraries of the family table, which only read their tensors.
 
-    def release(self) -> None:
+    Any other code may write to one in a way that no mode sees, so it gets a copy from `torch.clone`
+    that has no entry.
+    """
+
+    def __init__(self, entries: Sequence[Entry], are_private: bool = False) -> None:
+        """`are_private` says that no replay will overwrite the tensors, so they need no copy."""
+        super().__init__()
+        self._are_private = are_private
+        # Each tensor is kept, so that its id is not used again.
+        self._held = {id(entry.tensor): (entry.tensor, entry) for entry in entries}
+
+    def __exit__(self, *error: Any) -> None:
         """Let go of the tensors, which a traceback that a handler keeps must not hold."""
-        self._batches.clear()
-        self._holders.clear()
-        self._in_memory.clear()
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        for _, entry in self._held.values():
+            entry.batches = ()
+        self._held.clear()
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -84,7 +101,8 @@ class BatchedReads(TorchFunctionMode):
         if function in _READS and not any(kwargs.values()):
             return self._read(function, *args)
         if function in _SAME_VALUES and len(args) == 1 and (entry := self._entry_of(args[0])):
-            self._hold(same := function(*args, **kwargs), entry)
+            same = args[0] if self._are_private and not kwargs else function(*args, **kwargs)
+            self._held[id(same)] = same, entry
             return same
         self._distrust([args, kwargs])
         return function(*args, **kwargs)
@@ -103,30 +121,20 @@ class BatchedReads(TorchFunctionMode):
             return torch.empty_like(tensor, device="cpu").copy_(host)
         return function(host, *rest)
 
-    def _hold(self, tensor: torch.Tensor, entry: _Entry) -> None:
-        stamp = _stamp(tensor)
-        self._holders[id(tensor)] = _Holder(tensor, entry, stamp)
-        self._in_memory.setdefault(stamp[0], set()).add(entry)
-
-    def _entry_of(self, tensor: object) -> _Entry | None:
+    def _entry_of(self, tensor: object) -> Entry | None:
         """Return a tensor's entry, if the entry's values are still the tensor's."""
-        if (holder := self._holders.get(id(tensor))) is None:
-            return None
-        # The mode is not told of `set_`, nor of what another thread does.
-        for each in (holder, self._holders[id(holder.entry.tensor)]):
-            holder.entry.may_have_changed |= each.stamp != _stamp(each.tensor)
-        return None if holder.entry.may_have_changed else holder.entry
+        held = self._held.get(id(tensor))
+        return None if held is None or held[1].may_have_changed else held[1]
 
     def _on_host(self, tensor: object) -> tuple[torch.Tensor | None, tuple[float, int] | None]:
         if (entry := self._entry_of(tensor)) is None:
             return None, None
         if entry.host is None:
-            others = dict.fromkeys(item for key in entry.batches for item in self._batches[key])
+            others = dict.fromkeys(item for batch in entry.batches for item in batch)
             batch = [item for item in others if item.host is None and not item.may_have_changed]
-            parts = [i.tensor if i.is_whole else transfers.shown_part(i.tensor) for i in batch]
-            for item, part, host in zip(batch, parts, transfers.to_host(parts), strict=True):
+            copies = transfers.to_host([item.part_to_send() for item in batch])
+            for item, host in zip(batch, copies, strict=True):
                 item.host = host
-                item.limits = None if part is item.tensor else transfers.print_limits()
         return entry.host, entry.limits
 
     def _distrust(self, value: Any) -> None:
@@ -134,20 +142,8 @@ class BatchedReads(TorchFunctionMode):
         if isinstance(value, (list, tuple, dict)):
             for item in value.values() if isinstance(value, dict) else value:
                 self._distrust(item)
-        elif type(value) in (_Tensor, torch.nn.Parameter):  # asking a subclass would run its code
-            for entry in self._in_memory.get(_address(value), ()):
-                entry.may_have_changed = True
-
-
-def _address(tensor: torch.Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # it has no memory of its own
-        return 0
-
-
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    return _address(tensor), 0 if tensor.is_inference() else tensor._version
+        elif (entry := self._entry_of(value)) is not None:
+            entry.may_have_changed = True
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

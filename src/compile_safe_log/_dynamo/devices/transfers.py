@@ -25,23 +25,48 @@ def can_transfer(value: object) -> bool:
     return is_dense and value.dtype in _DTYPES and not value.requires_grad and value.numel() > 0
 
 
+class Packed:
+    """The values of tensors that are on one device, copied into one run of bytes there."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._shapes = [tensor.shape for tensor in tensors]
+        self._by_dtype: dict[torch.dtype, list[int]] = {}
+        for index, tensor in enumerate(tensors):
+            self._by_dtype.setdefault(tensor.dtype, []).append(index)
+        # The widest go first, so that the bytes of each dtype start at a multiple of its size.
+        self._by_dtype = dict(sorted(self._by_dtype.items(), key=lambda item: -item[0].itemsize))
+        runs = [
+            _join([tensors[index] for index in indexes]).view(torch.uint8)
+            for indexes in self._by_dtype.values()
+        ]
+        self._lengths = [len(run) for run in runs]
+        self.bytes = torch.cat(runs) if runs[1:] else runs[0]
+
+    def unpack(self, packed: torch.Tensor) -> list[torch.Tensor]:
+        """Return the tensors as views of the bytes, or of a copy of those."""
+        found, shapes = [packed] * len(self._shapes), self._shapes
+        runs = packed.split_with_sizes(self._lengths) if self._lengths[1:] else [packed]
+        for run, (dtype, indexes) in zip(runs, self._by_dtype.items(), strict=True):
+            if any(shapes[index] for index in indexes):
+                flat = run.view(dtype).split_with_sizes([shapes[n].numel() for n in indexes])
+                parts = [part.view(shapes[n]) for n, part in zip(indexes, flat, strict=True)]
+            else:
+                parts = list(run.view(dtype).unbind())
+            for index, part in zip(indexes, parts, strict=True):
+                found[index] = part
+        return found
+
+
+def _join(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if any(tensor.ndim for tensor in tensors):
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch.stack(tensors)
+
+
 def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies of tensors that are on one device."""
-    by_dtype: dict[torch.dtype, list[int]] = {}
-    # The widest go first, so that the bytes of each dtype start at a multiple of its size.
-    for index in sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize):
-        by_dtype.setdefault(tensors[index].dtype, []).append(index)
-    runs = [
-        torch.cat([tensors[index].reshape(-1) for index in indexes]).view(torch.uint8)
-        for indexes in by_dtype.values()
-    ]
-    arrived = (torch.cat(runs) if runs[1:] else runs[0]).cpu().split_with_sizes([*map(len, runs)])
-    copies = list(tensors)
-    for run, (dtype, indexes) in zip(arrived, by_dtype.items(), strict=True):
-        parts = run.view(dtype).split_with_sizes([tensors[index].numel() for index in indexes])
-        for index, part in zip(indexes, parts, strict=True):
-            copies[index] = part.view(tensors[index].shape)
-    return copies
+    """Return copies of tensors that are on one device."""
+    packed = Packed(tensors)
+    return packed.unpack(packed.bytes.cpu())
 
 
 def bring_numbers(values: list[Any], places: Sequence[int]) -> None:

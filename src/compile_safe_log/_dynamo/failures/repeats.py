@@ -93,7 +93,8 @@ def _survives(node: Node, bad: Sequence[Node], checks_are_fatal: bool, is_on_gpu
 def changes_global_state(trace: Trace) -> bool:
     """Return whether the graph may draw random numbers, or switch gradients or autocast."""
     parts = (part for node in trace.output.graph.nodes for part in _with_bodies(trace, node))
-    return bool(trace.output.random_calls) or not all(map(purity.is_pure, parts))
+    others = (part for part in parts if not isinstance(_fake(part), (torch.SymInt, torch.SymFloat)))
+    return bool(trace.output.random_calls) or not all(map(purity.is_pure, others))
 
 
 def _sources_of(tested: Iterable[Node]) -> set[Node]:

@@ -17,7 +17,7 @@ from compile_safe_log._dynamo.internals.protocols import Instruction, Translator
 from compile_safe_log._dynamo.internals.translators import frames_of
 from compile_safe_log._dynamo.second_run import Arm
 from compile_safe_log._dynamo.subgraphs import regions
-from compile_safe_log._dynamo.tracing import tensor_copies
+from compile_safe_log._dynamo.tracing import detached, placement, tensor_copies
 from compile_safe_log._dynamo.tracing.call_stack import line_of
 from compile_safe_log._dynamo.tracing.log_only import open_proofs
 from compile_safe_log._dynamo.tracing.speculative import record
@@ -102,6 +102,9 @@ def finish(trace: Trace, obstacle: repeats.Obstacle | None) -> None:
         end = order.get(obstacle.node, -1)
         earlier = [test for test in tests if order.get(test.step.position, -1) < end]
         _give_up(trace, (earlier or tests[:1])[-1], f"the graph {obstacle.what}")
+    for test in tests if trace.rules.has_late and placement.gpu_of(trace) else ():
+        place = f"{test.arm.filename}:{test.arm.line}"
+        detached.tell_of_wait(f"The branch at {place} does more than log, and is decided at once")
 
 
 def blame_error(trace: Trace, error: Exception) -> bool:

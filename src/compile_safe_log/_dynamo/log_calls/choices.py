@@ -70,7 +70,7 @@ def decision_at(tx: Translator, label: str, choice: Choice) -> _decisions.Decisi
     frame = next((f for f in frames_of(tx) if not _is_in_library(f)), tx)
     code = frame.f_code
     return _decisions.Decision(
-        code.co_filename, line_of(frame), original_name(code.co_name), label, **choice._asdict()
+        code.co_filename, line_of(frame), original_name(code.co_name), label, *choice[:4]
     )
 
 

@@ -13,7 +13,7 @@ from compile_safe_log._dynamo.internals import names, variables
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.translators import frames_of, handled_exception
 from compile_safe_log._dynamo.internals.variables import is_a, is_tensor, real_value
-from compile_safe_log._dynamo.log_calls import hazards, questions, writers
+from compile_safe_log._dynamo.log_calls import hazards, lateness, questions, writers
 from compile_safe_log._dynamo.log_calls.choices import decision_at, mode_of, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.messages.host_values import autocast_here
@@ -54,7 +54,7 @@ def trace_call(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> Vari
         if choice.mode == "drop":
             # Else a frame with no tensor work would be skipped, run eagerly, and log.
             trace.output.root_tx.inconsistent_side_effects = True
-        elif (result := _defer_unless_disabled(trace, tx, target, leaf)) is None:
+        elif (result := _defer_unless_disabled(trace, tx, target, leaf, choice.is_late)) is None:
             choice = _LEVEL_IS_OFF._replace(rule=choice.rule)
     except Refusal as refusal:
         publish_refusal(tx, leaf.label, refusal)
@@ -147,7 +147,7 @@ def _result_is_used(tx: Translator, leaf: Leaf, returns_none: bool | None) -> Ex
 
 
 def _defer_unless_disabled(
-    trace: Trace, tx: Translator, target: Target, leaf: Leaf
+    trace: Trace, tx: Translator, target: Target, leaf: Leaf, is_late: bool
 ) -> HostValue | None:
     regions.forbid_reuse(trace)
     # A call with no tensors costs next to nothing, and without a guard it never recompiles.
@@ -156,14 +156,14 @@ def _defer_unless_disabled(
     if (has_tensors or trace.condition) and questions.stays_disabled(trace, tx, target, leaf):
         return None
     try:
-        return _defer(trace, tx, target, leaf)
+        return _defer(trace, tx, target, leaf, is_late)
     except Refusal:
         if not questions.stays_disabled(trace, tx, target, leaf):
             raise
     return None
 
 
-def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValue:
+def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf, is_late: bool) -> HostValue:
     hazards.check_place(trace, tx)
     hazards.check_output(trace, tx, target, leaf)
     is_in_try = hazards.check_raising(trace, tx, target, leaf)
@@ -173,7 +173,8 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
     skips_any = leaf.logger is not None and sinks.has_own_sink(leaf.logger, "findCaller")
     depth += sum(skips_any or frame.f_globals is vars(logging) for frame in frames_of(tx))
 
-    capture = Capture(trace, tx, Purpose.CALL)
+    is_trusted = leaf.family is DEFERRED or leaf.family.trusts_overrides
+    capture = Capture(trace, tx, Purpose.CALL, may_write=is_trusted)
     args = [*map(capture, target.args)]
     kwargs = {name: capture(item) for name, item in target.kwargs.items()}
     message = [*args, *(kwargs[n] for n in ("msg", "message") if n in kwargs)]
@@ -193,9 +194,10 @@ def _defer(trace: Trace, tx: Translator, target: Target, leaf: Leaf) -> HostValu
         step.is_inert, step.context = True, autocast_here(trace)
         reached = vars(leaf.receiver), type(leaf.receiver).update
         step.live_inputs = [*step.live_inputs, Input(real=reached, is_live=True)]
-    step.is_trusted = leaf.family is DEFERRED or leaf.family.trusts_overrides
+    step.is_trusted = is_trusted
     if "stack_info" in kwargs and leaf.logger is not None:
         step.context = runtime_call("eager_stack", receiver or Input(real=leaf.logger))
+    lateness.note_call(trace, step, leaf, is_late)
     writers.note_call(trace, tx, step, target, leaf)
     return add_call(trace, tx, step, depth)
 

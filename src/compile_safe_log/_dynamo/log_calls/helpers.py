@@ -15,6 +15,7 @@ from compile_safe_log._dynamo.internals.protocols import Source, Translator, Var
 from compile_safe_log._dynamo.log_calls import deferral, hazards
 from compile_safe_log._dynamo.log_calls.choices import decision_at, publish_refusal
 from compile_safe_log._dynamo.log_calls.targets import Target
+from compile_safe_log._dynamo.tracing import detached
 from compile_safe_log._dynamo.tracing.call_stack import may_catch, path_of
 from compile_safe_log._dynamo.tracing.log_only import proving
 from compile_safe_log._dynamo.tracing.speculative import is_host, receiver_value
@@ -94,6 +95,9 @@ def _defer_whole(
     # Its trace has shown all that it reads.
     step.live_inputs = [item for inner in inside for item in inner.live_inputs]
     step.may_get_copies = False
+    if calls and trace.part(detached.Wishes).late.issuperset(calls):
+        is_stateful = any(inner.is_stateful for inner in inside)
+        detached.wish(trace, step, "it reads state that may change" * is_stateful)
     here = len(path_of(trace, tx))
     depths = [here + call.outer_frames for call in calls if len(call.path) > 1]
     deferral.add_call(trace, tx, step, max(depths, default=1))

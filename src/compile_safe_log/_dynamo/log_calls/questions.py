@@ -14,6 +14,7 @@ from compile_safe_log._dynamo.internals.variables import attribute_source
 from compile_safe_log._dynamo.log_calls.choices import mode_of
 from compile_safe_log._dynamo.log_calls.targets import Target, member_of
 from compile_safe_log._dynamo.subgraphs import regions
+from compile_safe_log._dynamo.tracing import detached
 from compile_safe_log._dynamo.tracing.guards import guard, guard_that
 from compile_safe_log._dynamo.tracing.log_only import is_in_whole_helper
 from compile_safe_log._dynamo.tracing.speculative import (
@@ -124,6 +125,8 @@ def bind(trace: Trace, tx: Translator, method: Variable, target: Target) -> Host
             leaf = Leaf(family, method.method_name, receiver=logger)
             choice = mode_of(trace, tx, Target(None, [], {}, method.receiver), leaf)
             bound.step.must_run = choice.mode == "defer" and bound.step.refusal is None
+            if choice.is_late and family.can_wait:
+                detached.wish(trace, bound.step)
         return bound
     return None
 

@@ -34,7 +34,7 @@ from compile_safe_log._dynamo.tracing.speculative import HostValue, is_host, is_
 from compile_safe_log._dynamo.tracing.steps import Input, Refused, Step
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
 from compile_safe_log._dynamo.tracing.verdicts import Verdict
-from compile_safe_log._plan.nodes import UNKNOWN, Attribute, Call, Node, RuntimeName
+from compile_safe_log._plan.nodes import UNKNOWN, Attribute, Call, Node, RuntimeName, method_call
 from compile_safe_log._policy import operations, refusals
 from compile_safe_log._policy.operations import PURE_METHODS, TEXT_METHODS, Kind
 
@@ -80,7 +80,7 @@ def call(
     if len(args) in (1, 2) and not kwargs and (item := _got(function, args[0])) is not None:
         return item
     if (real := real_value(function)) is UNKNOWN:
-        return None
+        return _to_cpu(trace, tx, function, args, kwargs)
     if real is dict and not args and _are_for_logging(trace, tx, variables.variables_in([kwargs])):
         result: Variable | None = _dictionary(tx, kwargs)
     elif operations.only_stores_arguments(real) and any(map(is_host, (*args, *kwargs.values()))):
@@ -102,6 +102,25 @@ def call(
     if result is not None:
         function.realize()  # guards that the name still means this function
     return result
+
+
+def _to_cpu(
+    trace: Trace, tx: Translator, function: Variable, args: list[Variable], kwargs: _Arguments
+) -> HostValue | None:
+    """Put off `tensor.to("cpu")`, as `tensor.cpu()` is."""
+    owner, name = variables.named_attribute(function)
+    if name != "to" or owner is None or not is_tensor(owner):
+        return None
+    targets = map(real_value, (*args[:1], *filter(None, [kwargs.get("device")])))
+    if not any(str(it) == "cpu" for it in targets if type(it) in (str, torch.device)):
+        return None
+    if not is_host_method(trace, tx, owner, "cpu"):
+        return None
+
+    def build(values: list[Node], keywords: dict[str, Node]) -> Node:
+        return Call(Attribute(method_call(values[0], "cpu"), "to"), values[1:], keywords)
+
+    return put_off(trace, tx, Kind.READ, build, [owner, *args], kwargs, is_safe=True)
 
 
 def _python_function(

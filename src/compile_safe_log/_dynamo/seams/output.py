@@ -17,7 +17,6 @@ from compile_safe_log._dynamo.tracing.codegen import call_entry, load_list
 from compile_safe_log._dynamo.tracing.steps import Input, inputs_of
 from compile_safe_log._dynamo.tracing.trace import Trace, trace_of
 from compile_safe_log._dynamo.tracing.verdicts import Stage
-from compile_safe_log._plan.text import write_plan
 
 
 class _Plan(NamedTuple):
@@ -46,8 +45,8 @@ def _end_graph(original: Original, output: Output, tx: Translator) -> Any:
     backward.make_token(trace)
     if steps or trace.part(recovery.Recovery).test_inputs:
         inputs = inputs_of(steps)
-        notes = placement.write_notes(trace, steps, inputs)
-        text = write_plan(steps, inputs, rewind, trace.result) if steps else ""
+        special = rewind, trace.result
+        text, notes = placement.write(trace, steps, inputs, *special) if steps else ("", "")
         plan = _Plan(trace, text, inputs, rewind is not None, notes)
         # An entry in this list keeps Dynamo from a short cut that has no `codegen_suffix`.
         tx.debug_locals = [*reordered, (plan, [])]

@@ -24,7 +24,6 @@ from compile_safe_log._dynamo.tracing.log_only import IS_LOG_CALL
 from compile_safe_log._dynamo.tracing.steps import Input, Step, inputs_of, upstream
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._dynamo.tracing.verdicts import Stage
-from compile_safe_log._plan.text import write_plan
 from compile_safe_log._policy import refusals
 
 
@@ -55,8 +54,8 @@ def run_in_graph(trace: Trace, tx: Translator, call: Step) -> None:
     calls, tensors = trace.part(_Calls), list[Proxy]()
     calls.token = calls.token or tx.output.synthetic_graph_input(tokens.blank, ())
     layout = [_hand_over(trace, tx, item, tensors) for item in inputs]
-    notes = placement.write_notes(trace, steps, inputs)
-    calls.table.plans.append((write_plan(steps, inputs), layout, notes))
+    plan, notes = placement.write(trace, steps, inputs)
+    calls.table.plans.append((plan, layout, notes))
     arguments = [calls.token.as_proxy(), *tensors], len(calls.table.plans) - 1
     proxy = tx.output.create_proxy("call_function", _operator(), arguments, {})
     proxy.node.meta.update({"example_value": None, IS_LOG_CALL: True})

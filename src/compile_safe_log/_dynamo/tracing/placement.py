@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,13 +14,14 @@ from compile_safe_log._dynamo.devices import hardware
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.translators import contexts_of
 from compile_safe_log._dynamo.internals.variables import is_a, unwrap
-from compile_safe_log._dynamo.tracing import purity
+from compile_safe_log._dynamo.tracing import detached, purity
 from compile_safe_log._dynamo.tracing.steps import Input, Step, upstream
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.device_notes import DeviceNotes
-from compile_safe_log._plan.nodes import Attribute, Call, Node, Slot, walk
+from compile_safe_log._plan.nodes import Attribute, Call, Node, RuntimeName, Slot, walk
+from compile_safe_log._plan.text import write_plan
 
-_SET_STREAM = frozenset({"set_stream", "_set_stream_by_id", "_cuda_setStream"})
+_SET_STREAM = frozenset({"set_stream", "_set_stream_by_id", "_cuda_setStream", "_xpu_setStream"})
 _READ_EVERY_ELEMENT = ("tolist", "cpu", "numpy")
 
 
@@ -62,10 +64,21 @@ def may_be_on_side_stream(trace: Trace) -> bool:
     )
 
 
-def write_notes(trace: Trace, steps: Sequence[Step], inputs: Sequence[Input]) -> str:
-    """Return the text of a plan's `DeviceNotes`, or "" if the graph uses no GPU."""
-    if not gpu_of(trace):
-        return ""
+def write(
+    trace: Trace, steps: Sequence[Step], inputs: Sequence[Input], *special: Step | None
+) -> tuple[str, str]:
+    """Return the texts of a plan and of its `DeviceNotes`, which are "" if it needs none."""
+    late, is_on_gpu = detached.find(trace, steps), gpu_of(trace) is not None
+    if trace.rules.has_late:
+        detached.tell_of_waits(trace, steps if is_on_gpu else (), late)
+        steps = detached.with_marks(trace, steps, late)
+    plan = write_plan(steps, inputs, *special)
+    return plan, _write_notes(trace, steps, inputs, late) if is_on_gpu or late else ""
+
+
+def _write_notes(
+    trace: Trace, steps: Sequence[Step], inputs: Sequence[Input], late: set[Step]
+) -> str:
     bodies: dict[tuple[Node, ...], int] = {(): 0}
     readers: dict[Slot, set[int]] = {}
     wanted_whole: set[Node] = set()
@@ -73,7 +86,7 @@ def write_notes(trace: Trace, steps: Sequence[Step], inputs: Sequence[Input]) ->
     for step in steps:
         body = bodies.setdefault(tuple(step.conditions), len(bodies))
         slots = step.reads()
-        for slot in slots:
+        for slot in step.tests() if step.is_trusted else slots:  # such code reads for itself
             readers.setdefault(slot, set()).add(body)
         if not unsafe.isdisjoint(slots) or _shows_object(step):
             unsafe.add(step)
@@ -82,13 +95,34 @@ def write_notes(trace: Trace, steps: Sequence[Step], inputs: Sequence[Input]) ->
                 case Call(Attribute(Call(Attribute(owner, "clone")) | owner, name)):
                     wanted_whole.update([owner] * (name in _READ_EVERY_ELEMENT))
     unsafe -= upstream(filter(None, [trace.result]))  # a result cannot be left out
+    replayed = detached.replayable(steps, late)
+    unsafe.update(step for step in steps if step in replayed and step.must_run)
     notes = DeviceNotes(
-        [(n, [*readers[i]], i in wanted_whole) for n, i in enumerate(inputs) if i.is_on_device],
+        [
+            (n, [*readers[i]], i in wanted_whole)
+            for n, i in enumerate(inputs)
+            if i.is_on_device and i in readers
+        ],
         [place for place, item in enumerate(inputs) if item.is_borrowed],
         [index for index, step in enumerate(steps) if step in unsafe],
-        list(dict.fromkeys(step.label for step in steps if step.is_call)),
+        list(dict.fromkeys(step.label for step in steps if step.is_call and step not in replayed)),
+        [index for index, step in enumerate(steps) if step in late],
+        [index for index, step in enumerate(steps) if step in replayed],
+        _only_read_as_numbers(late, inputs),
     )
     return json.dumps(notes)
+
+
+def _only_read_as_numbers(steps: set[Step], inputs: Sequence[Input]) -> list[int]:
+    """Return the places of the tensors for which a plain copy on the host would do."""
+    other_uses = collections.Counter[Node](slot for step in steps for slot in step.reads())
+    for node in walk(*(step.value for step in steps)):
+        match node:
+            case Call(Attribute(owner, "item" | "tolist")):
+                other_uses[owner] -= 1
+            case Call(RuntimeName("builtins.bool" | "builtins.float" | "builtins.int"), [owner]):
+                other_uses[owner] -= 1
+    return [n for n, item in enumerate(inputs) if item.is_on_device and not other_uses[item]]
 
 
 def _shows_object(step: Step) -> bool:

@@ -24,9 +24,10 @@ from compile_safe_log._dynamo.internals.variables import (
 from compile_safe_log._dynamo.tracing import placement, purity
 from compile_safe_log._dynamo.tracing.steps import Input, Moment
 from compile_safe_log._dynamo.tracing.trace import Trace
-from compile_safe_log._plan.nodes import UNKNOWN, Node, Slot, method_call
+from compile_safe_log._plan.nodes import UNKNOWN, Call, Literal, Node, Slot, is_literal, method_call
 
 _LARGEST_EXAMPLE = 4096
+_AS_IN_EAGER: dict[Any, Any] = {torch.sym_float: float, torch.sym_sqrt: math.sqrt}
 DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
@@ -178,10 +179,29 @@ def copy_number(trace: Trace, tx: Translator, variable: Variable) -> Node:
     hint = getattr(getattr(field(variable, "sym_num"), "node", None), "hint", None)
     example = kind(1 if hint is None else hint)
     if trace.region is None:
-        return Input(example=example, variable=variable)
+        formula = _formula(trace, tx, variable.as_proxy().node) if kind is float else None
+        return formula or Input(example=example, variable=variable)
     tensor = number_as_tensor(trace, tx, variable.as_proxy(), DTYPES[kind])
     tensor.example = torch.tensor(example, dtype=DTYPES[kind], device="cpu")
     return method_call(tensor, "item")
+
+
+def _formula(trace: Trace, tx: Translator, node: Any) -> Node | None:
+    """Return how a number is computed from sizes. A float would leave the graph as a CPU tensor."""
+    if not isinstance(node, GraphNode):
+        return Literal(node) if is_literal(node) else None
+    if isinstance(fake := node.meta.get("example_value"), torch.SymInt):
+        size = names.SymNodeVariable(Proxy(node, tx.output.current_tracer), fake)  # type: ignore[arg-type]
+        return copy_number(trace, tx, size)
+    function = _AS_IN_EAGER.get(node.target, node.target)
+    is_arithmetic = getattr(function, "__module__", "") in ("_operator", "math", "builtins")
+    if node.op != "call_function" or not is_arithmetic or not isinstance(fake, torch.SymFloat):
+        return None
+    operands = [part for item in node.args if (part := _formula(trace, tx, item)) is not None]
+    if node.kwargs or len(operands) < len(node.args):
+        return None
+    trace.spare_nodes.append(node)
+    return Call(Input(example=function, real=function), operands)
 
 
 def number_as_tensor(
