@@ -1,14 +1,19 @@
-"""Train every causal LM of transformers for two steps, shrunk and with checkpointing: eagerly,
-with plain torch.compile, and with the package. Count graphs, and compare records and losses.
+"""Train every causal LM of transformers for two steps, shrunk: eagerly, with plain torch.compile,
+and with the package. Count graphs, and compare records and losses.
 
-python benchmarks/sweep.py                 all of them
+python benchmarks/sweep.py                 all of them, in every set-up
 python benchmarks/sweep.py --sample 20     a random sample, the same on every run
-python benchmarks/sweep.py llama gpt2
+python benchmarks/sweep.py llama gpt2 --setups checkpointing
+
+A set-up says whether gradient checkpointing is on, and whether this flag, off by default, is set:
+torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
 """
 
 import argparse
 import collections
 import contextlib
+import functools
+import gc
 import logging
 import math
 import multiprocessing
@@ -54,8 +59,9 @@ _OWN_SETTINGS = {
     "xmod": {"default_language": "en_XX"},
 }
 _MOST_PARAMETERS = 100_000_000
-_COLUMNS = ["model", "plain: graphs", "package: graphs", "its breaks", "of them logging"]
+_COLUMNS = ["model", "set-up", "plain: graphs", "package: graphs", "its breaks", "of them logging"]
 _COLUMNS += ["records", "losses", "with hidden=defer"]
+_SETUPS = ["default", "flag", "checkpointing", "checkpointing+flag"]
 _RULES = {"package": "defer", "hidden": "defer,hidden=defer"}
 
 
@@ -74,7 +80,7 @@ def shrink(config: transformers.PretrainedConfig) -> None:
     values.update(_OWN_SETTINGS.get(config.model_type, {}))
 
 
-def train(name: str, way: str, backend: str) -> dict:
+def train(name: str, way: str, setup: str, backend: str) -> dict:
     config = transformers.AutoConfig.for_model(name)
     shrink(config)
     with torch.device("meta"):
@@ -83,14 +89,14 @@ def train(name: str, way: str, backend: str) -> dict:
         raise ValueError(f"{size:,} parameters after shrinking")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).train()
-    if model.supports_gradient_checkpointing:
+    if "checkpointing" in setup and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     ids = torch.randint(4, 100, (2, 16))
     sink, log = worker.Sink(), logging.getLogger("transformers")
     log.handlers, log.propagate, sink.kept = [sink], False, []
     if way in _RULES:
         compile_safe_log.install(_RULES[way])
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = "flag" in setup
     step = model if way == "eager" else torch.compile(model, backend=backend)
     losses = []
     with compile_safe_log.count_graph_breaks() as report:
@@ -117,11 +123,11 @@ def _train_quietly(*arguments) -> dict:
         return {"error": f"{type(error).__name__}: {error}".strip().splitlines()[0][:80]}
 
 
-def in_own_process(name: str, way: str, backend: str, timeout: int) -> dict:
+def in_own_process(name: str, way: str, setup: str, backend: str, timeout: int) -> dict:
     """So that no `warning_once` has been spent, and no crash ends the sweep."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
         try:
-            return pool.apply_async(_train_quietly, (name, way, backend)).get(timeout)
+            return pool.apply_async(_train_quietly, (name, way, setup, backend)).get(timeout)
         except multiprocessing.TimeoutError:
             return {"error": f"no answer in {timeout} s"}
 
@@ -132,17 +138,31 @@ def delivered(eager: dict, run: dict) -> str:
     return f"{common.total()}/{len(eager['records'])}" + f", {extra} WRONG" * bool(extra)
 
 
-def row(name: str, eager: dict, plain: dict, package: dict, hidden: dict | None = None):
+def row(eager: dict, plain: dict, package: dict, hidden: dict | None = None):
     graphs = [str(run.get("error") or run["graphs"]) for run in (plain, package)]
     if "error" in package:
-        return [name, *graphs, *["-"] * 5]
+        return [*graphs, *["-"] * 5]
     breaks = str(package["breaks"]), str(package["logging"])
     pairs = zip(eager["losses"], package["losses"], strict=True)
     losses = "same" if all(math.isclose(*pair, rel_tol=1e-3) for pair in pairs) else "DIFFER"
     shown = "-"
     if hidden is not None:
         shown = hidden.get("error") or f"{delivered(eager, hidden)}, graphs: {hidden['graphs']}"
-    return [name, *graphs, *breaks, delivered(eager, package), losses, shown]
+    return [*graphs, *breaks, delivered(eager, package), losses, shown]
+
+
+def train_each_way(name: str, setup: str, backend: str, timeout: int) -> dict[str, dict]:
+    """Return each way's run, or only eager's if that fails."""
+    run = functools.partial(in_own_process, name, setup=setup, backend=backend, timeout=timeout)
+    runs = {"eager": run("eager")}
+    if "error" in runs["eager"]:
+        return runs
+    runs.update(plain=run("plain"), package=run("package"))
+    # The library hides some lines from the compiler, with or without the package.
+    expected = runs["eager"]["records"]
+    if len(runs["package"].get("records", expected)) < len(expected):
+        runs["hidden"] = run("hidden")
+    return runs
 
 
 def main() -> None:
@@ -151,6 +171,7 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="*", help="model types, such as llama")
     parser.add_argument("--sample", type=worker.positive, metavar="N")
+    parser.add_argument("--setups", nargs="+", choices=_SETUPS, default=_SETUPS)
     parser.add_argument("--backend", default="eager", help="the default is enough to count graphs")
     parser.add_argument("--timeout", type=worker.positive, default=300, metavar="SECONDS")
     args = parser.parse_args()
@@ -161,29 +182,28 @@ def main() -> None:
         names = sorted(random.Random(0).sample(names, len(names))[: args.sample])
 
     worker.warm_up("cpu", args.backend)
-    rows, left_out, whole = [], [], collections.Counter()
+    rows, left_out = [], []
+    totals = {setup: collections.Counter() for setup in args.setups}
     for number, name in enumerate(names, start=1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
         with contextlib.suppress(ImportError):  # the eager run reports it
             getattr(transformers, MODELS[name])  # imported once, for all that are forked
-        eager = in_own_process(name, "eager", args.backend, args.timeout)
-        if "error" in eager:
-            left_out.append(f"- {name}: {eager['error']}")
-            continue
-        runs = {
-            w: in_own_process(name, w, args.backend, args.timeout) for w in ("plain", "package")
-        }
-        # The library hides some lines from the compiler, with or without the package.
-        if len(runs["package"].get("records", eager["records"])) < len(eager["records"]):
-            runs["hidden"] = in_own_process(name, "hidden", args.backend, args.timeout)
-        whole.update(way for way, run in runs.items() if run.get("is_whole"))
-        rows.append(row(name, eager, *runs.values()))
-        print("   ", " | ".join(rows[-1]), file=sys.stderr, flush=True)
+        gc.freeze()  # or each child copies all that its collector looks at
+        for setup, total in totals.items():
+            runs = train_each_way(name, setup, args.backend, args.timeout)
+            if "error" in runs["eager"]:
+                left_out.append(f"- {name}, {setup}: {runs['eager']['error']}")
+                continue
+            total.update(["models", *(way for way, run in runs.items() if run.get("is_whole"))])
+            rows.append([name, setup, *row(**runs)])
+            print("   ", " | ".join(rows[-1]), file=sys.stderr, flush=True)
     print(tables.table(_COLUMNS, rows))
-    print(
-        f"\nOne graph and no break, out of {len(rows)}: "
-        f"{whole['plain']} plain, {whole['package']} with the package."
-    )
+    print("\nOne graph and no break:")
+    for setup, total in totals.items():
+        print(
+            f"- {setup}: {total['plain']} plain, {total['package']} with the package, "
+            f"out of {total['models']}"
+        )
     if left_out:
         print("\nLeft out, because eager code fails on the shrunk model:\n", *left_out, sep="\n")
 
