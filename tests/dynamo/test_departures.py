@@ -67,3 +67,22 @@ def test_what_pytorch_skips_stays_skipped(skipped):
     with_package = later_messages(backend="aot_eager")
     compile_safe_log.uninstall()
     assert with_package == later_messages(backend="aot_eager") == []
+
+
+def test_autograd_sees_one_node_where_a_break_made_two():
+    first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+
+    @torch.compile(backend="aot_eager")
+    def model(x):
+        feature = first(x).tanh()
+        main = feature.square().sum()
+        log.debug("between the heads")
+        return main, second(x).square().sum(), feature
+
+    main, auxiliary, _ = model(torch.ones(2))
+    main.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        auxiliary.backward()
+    assert second.bias.grad.tolist() == [0, 0]
+    main, _, feature = model(torch.ones(2))
+    assert torch.autograd.grad(main, feature, allow_unused=True) == (None,)

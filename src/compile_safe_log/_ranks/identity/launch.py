@@ -2,6 +2,11 @@
 
 An id that is too coarse only skips archiving. One that is too fine would archive live files, so
 each source is used only where every rank must see the same value.
+
+The first source that applies is used: `run_id`; one launch of torchrun, until its agents make a new
+store; one `mpirun` of Open MPI; a SLURM step that spans the world, or else its job; PALS or PMIx;
+the launcher process of DeepSpeed or MPICH on one node; a parent that set up logging; the process
+group; and last the process itself, which archives only launches that are shown to be over.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 "It exists, so it is old" cannot tell a previous launch from a faster rank of this one. Here a file
 carries its launch's number, and launches get their numbers from `.launches/<n>/id`. A slot never
 changes, and appears by one rename, so no step needs a lock, a barrier or a clock.
+
+Beside `id`, a slot has a `process-*` for each process that has not exited cleanly, `turn-*` and
+`stall-*` from the search for a hang, and `helpers-<r>/`, which says whose file a worker has.
 """
 
 from __future__ import annotations

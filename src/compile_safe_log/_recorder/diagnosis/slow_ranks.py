@@ -1,4 +1,8 @@
-"""In a job that gets on, find the ranks that the others keep waiting for."""
+"""In a job that gets on, find the ranks that the others keep waiting for.
+
+A peer that blocks at the launch of a kernel seems to be working, so its wait is not seen. NCCL's
+sends return at once, so a hand-written pipeline on it may look like an uneven job.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,44 @@
-"""The bytes of a ring file, for its writer and its reader. See docs/log-formats.md."""
+"""The bytes of a ring file, for its writer and its reader.
+
+This file specifies version 1. Numbers are little-endian, times are seconds since 1970, and
+checksums are zlib's CRC-32. In order, a file has: PREFIX; a COUNTER at ACTIVITY_AT and one at
+FORGOTTEN_AT; two copies of the status; the stack at SIGTERM as `faulthandler` writes it, or zeros;
+the spare slots; `capacity` slots, with entry `s` in slot `s % capacity`; two beats, unless it ends
+before them; and the stacks that `faulthandler` appends at a crash.
+
+A status is STATUS, and the JSON text whose checksum and length that gives. Its keys are `rank`,
+`local_rank`, `world_size`, `host`, `process`, `parent_pid`, `started`, `epoch`, `failure` and
+`state`: running (also once killed), closed, exited or failed. It may have `exit_status`,
+`thread_failure` and `started_by`, the `process` of the nearest ancestor with a ring. `process`
+joins digests of the host name, boot id and pid namespace, the pid and its start time with "-".
+
+A slot is all zeros, or an entry. END's checksum covers its time, and CHECKSUM covers ENTRY and the
+text. A slot that fails either is torn, and is skipped. In ENTRY, the sequence runs from 0 across
+resets; the count is how often this epoch has passed this name, or 0 after 10,000 names; and the key
+is the checksum of "span NAME" or "log FILE:LINE". The text is UTF-8: the name, a zero byte, and
+the message or the fields. An entry in a spare slot outranks its copy in the ring. A span is open if
+it is not retired and its epoch is the status's.
+
+A beat's CHECKSUM covers BEAT and its JSON. The whole beat with the higher number counts. Its keys,
+of which the last four may be absent, are:
+
+    changes       how many beats have found progress
+    quiet, usual  the seconds without progress, and the longest earlier pause at this same stack
+    collectives   for each group: NAME@FIRST_RANK, the count, and whether that leaves out sends
+                  and receives. Gloo's part of a group with several backends is NAME:cpu.
+    threads       the main one first. Each has a `name`; `frames` (file, line, function), outermost
+                  first; the seconds for which each has `held` its line and `stayed` in its
+                  function; and `calls`, a blocking method such as `wait`.
+    last          true at an exit or a failure, when `threads` has the exception's frames
+    pending       for each group's oldest unfinished operation: the group, its number (null for a
+                  send or a receive) and its kind
+    pace          null, or what `samples` samples over `seconds` show. `waits` has a pair for
+                  collectives, and one with calls that may wait: the share of time in each third,
+                  and the mean share between two collectives. `pipelined` is the share in sends and
+                  receives. Each of `spots` is a frame, a task, a span and its share.
+    sees_crashes  whether a crash would append its stacks to this file
+    at_sigterm    null, or the JSON of the last beat before a SIGTERM
+"""
 
 from __future__ import annotations
 
