@@ -211,3 +211,15 @@ def test_lines_that_are_hidden_from_the_compiler():
     assert_deferred(step)
     got = run(chooses_a_kernel, lambda: [(torch.ones(1),)], backend="eager", fullgraph=True)
     assert (got.messages, got.results[0].item()) == ([""], 2)
+
+
+def test_a_hidden_line_may_look_its_text_up_in_a_table():
+    packages = {"conv": "causal-conv1d"}
+
+    def step(x):
+        if not torch.compiler.is_compiling():
+            log.warning(f"install {packages.get('conv', 'it')}" + "!" * len([*packages]))
+        return x + 1
+
+    compile_safe_log.install("hidden=defer")
+    assert_deferred(step)

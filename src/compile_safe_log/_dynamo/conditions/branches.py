@@ -17,7 +17,7 @@ import torch
 
 from compile_safe_log import _decisions, _state
 from compile_safe_log._dynamo.capture.arguments import Capture, Purpose, reference
-from compile_safe_log._dynamo.conditions import outcomes
+from compile_safe_log._dynamo.conditions import hidden, outcomes
 from compile_safe_log._dynamo.failures import run_ahead
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.guessing.arms import Rank
@@ -170,6 +170,11 @@ def costly_verdict(trace: Trace) -> tuple[Verdict, Site] | None:
     return None if fork is None else fork.costly_verdict
 
 
+def is_in_hidden_arm(trace: Trace) -> bool:
+    """Return whether the open branch is one whose records PyTorch alone would lose."""
+    return any(fork.is_hidden for fork in trace.part(_Forks).values())
+
+
 def before_import(trace: Trace, tx: Translator, module: str) -> None:
     """Stop tracing an arm that may not be taken, rather than load a module for it."""
     if trace.condition is not None and (fork := _innermost(trace)):
@@ -212,7 +217,7 @@ class _Fork:
         self._outer = trace.condition
         self._surroundings = self._look_around()
         self._stored_at: dict[str, int] = {}
-        self._has_split = False
+        self._has_split = self.is_hidden = False
         self._instructions_left = _MOST_INSTRUCTIONS
 
     def run(self, jump: Instruction, truth: Step) -> None:
@@ -241,6 +246,7 @@ class _Fork:
         """Replace the present way with one for each outcome of a test."""
         tx, outer = self.tx, self.trace.condition
         test, here = tx.pop(), tx.instruction_pointer - 1
+        self.is_hidden |= hidden.is_behind(self.trace, truth)
         for is_true in (True, False):
             condition: Node = truth if is_true else Operation("not", [truth])
             if outer is not None:

@@ -10,12 +10,21 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator, Variable
 from compile_safe_log._dynamo.internals.variables import real_value
 from compile_safe_log._dynamo.tracing.speculative import HostValue, record
-from compile_safe_log._dynamo.tracing.steps import Step
+from compile_safe_log._dynamo.tracing.steps import Step, ingredients
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Literal
 from compile_safe_log._settings.mode_rules import HIDDEN
 
 _QUESTIONS = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, *names.IS_COMPILING
+
+
+class _Answers(set[Step]):
+    """The steps that stand for `is_compiling()`."""
+
+
+def is_behind(trace: Trace, test: Step) -> bool:
+    """Return whether a test goes by such an answer, so that eager code does take its arm."""
+    return bool(answers := trace.part(_Answers)) and not answers.isdisjoint(ingredients(test))
 
 
 def answer(trace: Trace, tx: Translator, function: Variable) -> HostValue | None:
@@ -29,4 +38,5 @@ def answer(trace: Trace, tx: Translator, function: Variable) -> HostValue | None
     if evidence < Evidence.LIKELY or not guess.may_speculate(trace, tx, evidence):
         return None
     function.realize()
-    return record(trace, tx, Step(Literal(False), example=False, is_stateful=True))
+    trace.part(_Answers).add(step := Step(Literal(False), example=False, is_stateful=True))
+    return record(trace, tx, step)

@@ -71,6 +71,7 @@ def note_read(trace: Trace, source: Source, value: object, variable: Variable) -
     if branch or (subject in trace.history.failures and guess.is_inside_logging(trace, tx)):
         is_changing = issubclass(type(value), _CHANGING) and not is_dynamos_own(source)
         is_changing &= type(value) is not torch.nn.Parameter and "._buffers" not in subject
+        is_changing &= not branches.is_in_hidden_arm(trace)  # only a guard that fails is worth that
         reads.append(_Read(subject, variable, branch, _next_call(trace, tx), is_changing))
     else:
         reads.programs.add(subject)
