@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -68,13 +67,20 @@ class Patches:
                     raise
                 return self.recover(error, original)
 
-        handle = wrapt.wrap_object(owner, name, wrapt.FunctionWrapper, (wrapper, lambda: is_live))
+        handle: Any = wrapt.wrap_object(
+            owner, name, wrapt.FunctionWrapper, (wrapper, lambda: is_live)
+        )
 
         def undo() -> None:
             nonlocal is_live
             is_live = False  # all that can be done if someone else's closure now holds the wrapper
-            with contextlib.suppress(wrapt.WrapperNotOutermostError):
-                wrapt.unwrap_object(owner, name, handle, missing_ok=True)
+            outer = vars(owner).get(name)  # wrapt 1 has no unwrap_object()
+            if outer is handle:
+                setattr(owner, name, handle.__wrapped__)
+            while isinstance(outer, wrapt.FunctionWrapper):
+                if outer.__wrapped__ is handle:
+                    outer.__wrapped__ = handle.__wrapped__
+                outer = outer.__wrapped__
 
         self._undo.append(undo)
 
