@@ -33,6 +33,8 @@ def install(
     """
     from compile_safe_log._settings.mode_rules import set_arguments
 
+    if (late := sys.modules.get("compile_safe_log._late")) is not None:
+        late.flush_briefly()
     with _lock:
         set_arguments(mode, disable_logs, exclude_methods)
         _set_wanted(True)

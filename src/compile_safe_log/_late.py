@@ -62,11 +62,8 @@ wrappers = Wrappers()
 
 def flush() -> None:
     """Make the calls that the mode `late` has queued, and wait for their values if need be."""
-    if _queue:
-        _deliver(len(_queue))
-    elif _queue.is_delivering:
-        with _queue.lock:  # another thread is making the last of them
-            pass
+    if _queue or _queue.is_delivering:  # another thread may be making the last of them
+        _deliver(len(_queue) + 1)
 
 
 def flush_briefly() -> None:
@@ -129,14 +126,17 @@ def called_at() -> float:
 def stamp_loguru(record: dict[str, Any]) -> None:
     """Give a record of loguru's the time and the thread of its call."""
     if (blank := _blank_record.get()) is not None:
-        record["time"] = record["time"].fromtimestamp(blank.created, record["time"].tzinfo)
+        now = record["time"]
+        record["time"] = now.fromtimestamp(blank.created, now.tzinfo)
+        record["elapsed"] -= now - record["time"]
         record["thread"] = type(record["thread"])(blank.thread, blank.threadName)
 
 
 def _deliver(least: int) -> None:
     """Make `least` entries' calls whatever the wait, and then those that need none."""
     queue = _queue
-    if not queue.lock.acquire(blocking=least > 0):
+    # The caller may be a handler, with a lock for which the thread that is delivering waits.
+    if not queue.lock.acquire(timeout=_PATIENCE_SECONDS if least else 0):
         return
     was_delivering, queue.is_delivering = queue.is_delivering, True
     try:

@@ -84,6 +84,7 @@ def setup_logging(
         all_ranks_level: Show this level and above on the console from every rank.
         all_ranks_loggers: Show these loggers, and their children, from every rank.
     """
+    _late.flush_briefly()  # they belong in the files of the last set-up
     settings = ranks.resolve(
         log_dir=log_dir,
         level=level,

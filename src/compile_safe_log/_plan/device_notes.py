@@ -18,7 +18,7 @@ class DeviceNotes(NamedTuple):
     calls: Sequence[str]  # those that its replays will not make
     late_steps: Sequence[int] = ()
     replayed_steps: Sequence[int] = ()
-    numbers: Sequence[int] = ()  # the places of tensors that late steps only turn into numbers
+    numbers: Sequence[int] = ()  # the places of tensors that late steps need only on the host
 
 
 @_state.cached

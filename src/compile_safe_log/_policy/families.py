@@ -116,7 +116,10 @@ LOGGING = Family(
     can_wait=True,
     closers=(
         *(f"logging:Logger.{name}" for name in ("setLevel", "addHandler", "removeHandler")),
+        *(f"logging:Filterer.{name}" for name in ("addFilter", "removeFilter")),
+        *(f"logging:{name}" for name in ("Handler.setLevel", "StreamHandler.setStream")),
         *(f"logging:{name}" for name in ("FileHandler.close", "disable", "shutdown")),
+        *(f"logging.handlers:{name}" for name in ("QueueListener.stop", "MemoryHandler.close")),
     ),
 )
 WARNINGS = Family("warnings", packages=("_py_warnings",), functions=("warnings:warn",))
@@ -150,6 +153,19 @@ _TENSORBOARDS = ("torch.utils.tensorboard", "tensorboardX")
 _METRICS = "torchmetrics.metric:Metric", "torchmetrics.collections:MetricCollection"
 _TAKE_ABSL_LEVEL = ("log", "vlog", "log_if", "log_every_n", "log_every_n_seconds", "log_first_n")
 _ABSL_FATAL = -3
+_CHANGE_LOGURU = ("add", "remove", "enable", "disable", "configure")
+
+_PROMETHEUS = replace(
+    _METRIC_WRITER,
+    name="prometheus",
+    packages=("prometheus_client",),
+    classes=("prometheus_client.metrics:MetricWrapperBase",),
+    methods=("inc", "dec", "set", "observe"),
+    binders=("labels",),
+    can_wait=True,
+    closers=tuple(f"prometheus_client.metrics:MetricWrapperBase.{n}" for n in ("remove", "clear")),
+    state=("prometheus_client.metrics:MetricWrapperBase",),
+)
 
 # The first row with a receiver's class and the method counts, so a subclass goes above its base.
 FAMILIES = (
@@ -207,7 +223,7 @@ FAMILIES = (
         passes_through=("_log",),
         binders=("bind", "opt"),
         can_wait=True,
-        closers=tuple(f"loguru._logger:Logger.{name}" for name in ("add", "remove")),
+        closers=tuple(f"loguru._logger:Logger.{name}" for name in _CHANGE_LOGURU),
         is_logging=True,
     ),
     Family(
@@ -329,7 +345,11 @@ FAMILIES = (
             "flush",
         ),
         can_wait=True,
-        closers=tuple(f"{p}.writer:SummaryWriter.close" for p in _TENSORBOARDS),
+        closers=tuple(
+            f"{package}.writer:{name}"
+            for package in _TENSORBOARDS
+            for name in ("SummaryWriter.close", "FileWriter.flush")
+        ),
         time_keyword="walltime",
     ),
     replace(
@@ -356,16 +376,9 @@ FAMILIES = (
         syncs_if="dist_sync_on_step",
         state=_METRICS,
     ),
-    replace(
-        _METRIC_WRITER,
-        name="prometheus",
-        packages=("prometheus_client",),
-        classes=("prometheus_client.metrics:MetricWrapperBase",),
-        methods=("inc", "dec", "set", "observe"),
-        binders=("labels",),
-        can_wait=True,
-        state=("prometheus_client.metrics:MetricWrapperBase",),
-    ),
+    # A gauge that is set late would undo what eager code has set since.
+    replace(_PROMETHEUS, classes=("prometheus_client.metrics:Gauge",), can_wait=False),
+    _PROMETHEUS,
     replace(
         _METRIC_WRITER,
         name="opentelemetry",

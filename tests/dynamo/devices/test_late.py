@@ -225,7 +225,10 @@ def test_a_full_queue_waits_for_its_oldest(waits, monkeypatch):
     [
         compile_safe_log.uninstall,
         compile_safe_log.teardown_logging,
+        compile_safe_log.install,
         lambda: log.setLevel(logging.ERROR),
+        lambda: log.addFilter(lambda record: False),
+        lambda: logging.root.handlers[-1].setLevel(logging.ERROR),
         lambda: log.removeHandler(logging.NullHandler()),
     ],
 )
@@ -243,12 +246,18 @@ def test_a_writer_gets_its_values_and_their_time_before_it_is_closed(waits, tmp_
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(tmp_path) as writer:
-        step = compiled(lambda x, n: writer.add_scalar("mean", x.mean(), n) or x + 1)
+        step = compiled(
+            lambda x, n: (
+                writer.add_scalar("mean", x.mean().bfloat16(), n)
+                or writer.add_histogram("all", x.repeat(999), n)
+                or x + 1
+            )
+        )
         for number in range(3):
             step(torch.full((2,), float(number)), number)
         between = time.time()
-        assert waits == []
         waits.let_copies_end()
+    assert waits == []
     events = EventAccumulator(str(tmp_path)).Reload().Scalars("mean")
     assert [(e.step, e.value) for e in events] == [(0, 0), (1, 1), (2, 2)]
     assert events[-1].wall_time <= between
@@ -345,3 +354,31 @@ def test_a_job_that_falls_quiet_forks_and_fails_loses_and_doubles_nothing(tmp_pa
     done = python(tmp_path, source, check=False, COMPILE_SAFE_LOG_MODE="late")
     lines = [line[:11] for line in done.stderr.splitlines() if line[:1] in "123qT"]
     assert lines == ["1", "quiet: True", "2", "Traceback (", "3"]
+
+
+def test_what_may_change_before_a_late_call_keeps_it_at_once(waits):
+    prometheus = pytest.importorskip("prometheus_client")
+    adapter, gauge = logging.LoggerAdapter(log, {}), prometheus.Gauge("loss", "", registry=None)
+    step = compiled(lambda x: adapter.info("%d", x.sum()) or gauge.set(x.sum().item()) or x + 1)
+    with journal() as seen:
+        step(torch.ones(2))
+        adapter.extra["phase"] = "later"
+        gauge.set(0)
+        compile_safe_log.flush()
+    assert (hasattr(seen.records[0], "phase"), gauge.collect()[0].samples[0].value) == (False, 0)
+
+
+def test_a_line_whose_level_is_off_does_not_wait(waits):
+    step = compiled(lambda x: log.info("%d", x.sum()) or log.debug("%s", CONFIG) or x + 1)
+    assert len(entries(step, [1.0, 2.0], waits)) == 2
+
+
+def test_a_handler_that_flushes_does_not_wait_for_ever_for_another_thread(waits, monkeypatch):
+    monkeypatch.setattr(_late, "_PATIENCE_SECONDS", 0.05)
+    has_begun, may_end = threading.Event(), threading.Event()
+    _late.submit(lambda: has_begun.set() or may_end.wait(), [], 0)
+    other = threading.Thread(target=compile_safe_log.flush)
+    other.start(), has_begun.wait()
+    compile_safe_log.flush()
+    assert other.is_alive()
+    may_end.set(), other.join()

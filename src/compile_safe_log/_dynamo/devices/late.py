@@ -57,9 +57,9 @@ class _Sent:
     def __init__(self, entries: dict[int, Entry]) -> None:
         self._entries = entries
         self._packed = transfers.Packed([entry.part_to_send() for entry in entries.values()])
-        self._host, self.event = hardware.start_copy(self._packed.bytes)
         for entry in entries.values():  # a graph's output that stays alive has it recorded anew
             entry.tensor = self._packed.bytes if entry.limits is None else entry.tensor.clone()
+        self._host, self.event = hardware.start_copy(self._packed.bytes)
 
     def receive(self, values: dict[int, Any], numbers: frozenset[int]) -> list[Entry]:
         """Put the copies in their places, and return the entries of those on the device."""

@@ -153,7 +153,8 @@ def _defer_unless_disabled(
     # A call with no tensors costs next to nothing, and without a guard it never recompiles.
     items = variables.variables_in([target.args, target.kwargs])
     has_tensors = any(item.step.has_tensor if is_host(item) else is_tensor(item) for item in items)
-    if (has_tensors or trace.condition) and questions.stays_disabled(trace, tx, target, leaf):
+    is_costly = has_tensors or trace.condition or is_late  # one that is not detached would wait
+    if is_costly and questions.stays_disabled(trace, tx, target, leaf):
         return None
     try:
         return _defer(trace, tx, target, leaf, is_late)

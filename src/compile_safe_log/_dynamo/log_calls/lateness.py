@@ -8,7 +8,7 @@ from compile_safe_log._dynamo.tracing import detached
 from compile_safe_log._dynamo.tracing.steps import Step
 from compile_safe_log._dynamo.tracing.trace import Trace
 from compile_safe_log._plan.nodes import Attribute, Call, method_call
-from compile_safe_log._policy.families import DEFERRED
+from compile_safe_log._policy.families import DEFERRED, LOGGING
 from compile_safe_log._policy.leaves import Leaf
 
 
@@ -21,12 +21,20 @@ def note_call(trace: Trace, step: Step, leaf: Leaf, is_late: bool) -> None:
         trace.part(detached.Wishes).silent.add(step)
     elif is_late and not family.can_wait:
         detached.wish(trace, step, "a later call might not have the same effect")
-    elif is_late and isinstance(leaf.receiver, logging.LoggerAdapter) and leaf.receiver.extra:
+    elif is_late and _has_extra(leaf):
         detached.wish(trace, step, "its adapter's `extra` may change")
     elif is_late:
         detached.wish(trace, step)
+        if not family.is_logging:
+            trace.part(detached.Wishes).take_host_copies.add(step)
         listed = [parameter.name for parameter in leaf.parameters]
         if family.time_keyword in listed[len(call.args) :]:
             call.kwargs = {family.time_keyword: Call(detached.of_queue("called_at")), **call.kwargs}
         if family.name == "loguru" and isinstance(method := call.function, Attribute):
             method.owner = method_call(method.owner, "patch", detached.of_queue("stamp_loguru"))
+
+
+def _has_extra(leaf: Leaf) -> bool:
+    """Return whether it is an adapter, unless it is accelerate's with nothing in `extra`."""
+    is_adapter = isinstance(leaf.receiver, logging.LoggerAdapter)
+    return is_adapter and (leaf.family is LOGGING or bool(leaf.receiver.extra))

@@ -21,6 +21,7 @@ class Wishes:
         self.refused: dict[
             Step, str
         ] = {}  # those that the rules make late, each with why it is not
+        self.take_host_copies: set[Step] = set()  # they want all elements, and show no device
         self.silent: set[Step] = set()  # they write no record, so they need not keep their turn
 
 
@@ -87,6 +88,10 @@ def tell_of_waits(trace: Trace, steps: Sequence[Step], late: set[Step]) -> None:
         if step.is_call and step not in late and (step in wishes.late or step in wishes.refused):
             why = wishes.refused.get(step, "it is given an object or state that may change")
             tell_of_wait(f"The call at {step.label} is made at once, because {why}")
+    writes = [step for step in steps if step.must_run and step.is_stateful and step.has_tensor]
+    if any(isinstance(slot, Input) and slot.is_on_device for slot in upstream(writes)):
+        scope, line = writes[0].path[-1]
+        tell_of_wait(f"The step keeps a number from the device, as at {scope.filename}:{line}")
 
 
 def tell_of_wait(cause: str) -> None:

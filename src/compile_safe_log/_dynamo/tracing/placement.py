@@ -81,7 +81,7 @@ def _write_notes(
 ) -> str:
     bodies: dict[tuple[Node, ...], int] = {(): 0}
     readers: dict[Slot, set[int]] = {}
-    wanted_whole: set[Node] = set()
+    wanted_whole, on_host = set[Node](), trace.part(detached.Wishes).take_host_copies
     unsafe: set[Slot] = {item for item in inputs if item.is_on_device}
     for step in steps:
         body = bodies.setdefault(tuple(step.conditions), len(bodies))
@@ -93,7 +93,7 @@ def _write_notes(
         for node in walk(step.value):
             match node:
                 case Call(Attribute(Call(Attribute(owner, "clone")) | owner, name)):
-                    wanted_whole.update([owner] * (name in _READ_EVERY_ELEMENT))
+                    wanted_whole.update([owner] * (name in _READ_EVERY_ELEMENT or step in on_host))
     unsafe -= upstream(filter(None, [trace.result]))  # a result cannot be left out
     replayed = detached.replayable(steps, late)
     unsafe.update(step for step in steps if step in replayed and step.must_run)
@@ -108,12 +108,14 @@ def _write_notes(
         list(dict.fromkeys(step.label for step in steps if step.is_call and step not in replayed)),
         [index for index, step in enumerate(steps) if step in late],
         [index for index, step in enumerate(steps) if step in replayed],
-        _only_read_as_numbers(late, inputs),
+        _needed_only_on_host(late, on_host, inputs),
     )
     return json.dumps(notes)
 
 
-def _only_read_as_numbers(steps: set[Step], inputs: Sequence[Input]) -> list[int]:
+def _needed_only_on_host(
+    steps: set[Step], writers: set[Step], inputs: Sequence[Input]
+) -> list[int]:
     """Return the places of the tensors for which a plain copy on the host would do."""
     other_uses = collections.Counter[Node](slot for step in steps for slot in step.reads())
     for node in walk(*(step.value for step in steps)):
@@ -122,6 +124,7 @@ def _only_read_as_numbers(steps: set[Step], inputs: Sequence[Input]) -> list[int
                 other_uses[owner] -= 1
             case Call(RuntimeName("builtins.bool" | "builtins.float" | "builtins.int"), [owner]):
                 other_uses[owner] -= 1
+    other_uses.subtract(slot for step in steps & writers for slot in step.operands())
     return [n for n, item in enumerate(inputs) if item.is_on_device and not other_uses[item]]
 
 
