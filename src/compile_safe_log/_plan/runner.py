@@ -17,7 +17,7 @@ from compile_safe_log._plan.stand_ins import Scope, callers_of, compile_stand_in
 from compile_safe_log._plan.text import read_plan
 
 # A frame finds its line by a linear search, so one long function would take quadratic time.
-_LONGEST_BODY = 8
+_LONGEST_BODY = 12
 _Steps = Sequence[tuple[Sequence[Sequence[int]], str]]
 
 

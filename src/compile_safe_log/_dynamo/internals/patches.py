@@ -74,12 +74,13 @@ class Patches:
         def undo() -> None:
             nonlocal is_live
             is_live = False  # all that can be done if someone else's closure now holds the wrapper
-            outer = vars(owner).get(name)  # wrapt 1 has no unwrap_object()
+            inner = handle.__wrapped__
+            outer: Any = vars(owner).get(name)  # wrapt 1 has no unwrap_object()
             if outer is handle:
-                setattr(owner, name, handle.__wrapped__)
+                setattr(owner, name, inner)
             while isinstance(outer, wrapt.FunctionWrapper):
                 if outer.__wrapped__ is handle:
-                    outer.__wrapped__ = handle.__wrapped__
+                    outer.__wrapped__ = inner
                 outer = outer.__wrapped__
 
         self._undo.append(undo)

@@ -181,7 +181,9 @@ def _keep(
     if condition is not None and pending is not None and not _is_plain(pending):
         open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
     is_object = is_a(owner, names.UserDefinedObjectVariable)
-    store = runtime_call("set_field", *place[1:], new) if is_object else None
+    is_bare = type(real_value(owner)).__setattr__ is object.__setattr__  # which is quicker
+    setter = "builtins.setattr" if is_bare else "set_field"
+    store = runtime_call(setter, *place[1:], new) if is_object else None
     written = Step(store or runtime_call("store", *place, new), path_for(tx, owner))
     writes.show(trace, tx, written)
     keeper.write(written)
