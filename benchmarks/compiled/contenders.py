@@ -11,7 +11,7 @@ import compile_safe_log
 
 # Forms of a workload's source.
 UNCHANGED, DELETED, BY_HAND, CUSTOM_OP = "unchanged", "deleted", "by-hand", "custom-op"
-REORDERABLE = "reorderable"
+REORDERABLE, LEAF_FUNCTION, PRINT_OP = "reorderable", "leaf-function", "print-op"
 
 
 def _methods(owner) -> dict[str, Callable]:
@@ -59,6 +59,8 @@ CONTENDERS = {
     "ignore": Contender("PyTorch's ignore_logging_functions", prepare=_ignore),
     "reorder": Contender("PyTorch's reorderable_logging_functions", REORDERABLE),
     "custom-op": Contender("a hand-written custom op that logs (MLP only)", CUSTOM_OP),
+    "leaf-function": Contender("PyTorch's leaf_function (MLP only, not Inductor)", LEAF_FUNCTION),
+    "print-op": Contender("PyTorch's print op, which makes no record (MLP only)", PRINT_OP),
     "drop": Contender(
         "this package", prepare=lambda: compile_safe_log.install("drop,tensorboard=drop")
     ),

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, UNCHANGED
+from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, LEAF_FUNCTION, PRINT_OP, UNCHANGED
 
 
 class Line(NamedTuple):
@@ -17,15 +17,17 @@ class Line(NamedTuple):
     setup: str = ""
     rule: str = ""
     """What the package needs to be told, if the line is not logging."""
+    printed: str = ""
+    """The arguments with which PyTorch's print op shows the same, if it can."""
 
 
 SIZES = ("small", 64, 8), ("large", 512, 256)
 """Each with its width and its batch."""
 LINES = {
-    "constant": Line('log.info("block done")', None),
+    "constant": Line('log.info("block done")', None, printed='"block done"'),
     "disabled": Line('log.debug("mean %.4f", VALUE)', is_enabled=False),
-    "tensor": Line('log.info("mean %.4f", VALUE)'),
-    "item": Line('log.info(f"mean {VALUE.item():.4f}")'),
+    "tensor": Line('log.info("mean %.4f", VALUE)', printed='"mean {:.4f}", x.mean()'),
+    "item": Line('log.info(f"mean {VALUE.item():.4f}")', printed='"mean {:.4f}", x.mean()'),
     "guard": Line('if not VALUE: log.warning("bad values")', "torch.isfinite(x).all()"),
     "raise": Line(
         'if not VALUE: log.error("bad values"); raise FloatingPointError', "torch.isfinite(x).all()"
@@ -113,13 +115,26 @@ _register_effectful_op(torch.ops.benchmark.log_line.default, _EffectType.ORDERED
 """
 
 
+_LEAF = """
+from torch._dynamo.decorators import leaf_function
+
+@leaf_function
+def log_line({parameters}) -> None:
+    {statement}
+
+log_line.register_fake(lambda *arguments: None)
+"""
+_WRAPPERS = {CUSTOM_OP: _OP, LEAF_FUNCTION: _LEAF}
+
+
 def with_a_line_per_block(line: Line, form: str) -> str:
     now, later = (line.statement.replace("VALUE", str(text)) for text in (line.value, "value"))
     parts = {
         DELETED: {},
         UNCHANGED: {"block_end": f"{now}\n        return x"},
+        PRINT_OP: {"block_end": f"torch._higher_order_ops.print({line.printed}); return x"},
         CUSTOM_OP: {
-            "definitions": _OP.format(
+            "definitions": _WRAPPERS.get(form, _OP).format(
                 parameters="value: torch.Tensor" if line.value else "", statement=later
             ),
             "block_end": f"log_line({line.value or ''}); return x",
@@ -132,7 +147,7 @@ def with_a_line_per_block(line: Line, form: str) -> str:
             "step": "x, values = model(x)\n    for value in values:\n"
             f"        {later}\n    return x",
         },
-    }[form]
+    }[CUSTOM_OP if form in _WRAPPERS else form]
     return _SOURCE.format(**_SILENT | parts | {"setup": line.setup})
 
 
@@ -144,7 +159,7 @@ def with_many_calls(calls: int, form: str) -> str:
         DELETED: {},
         UNCHANGED: {"model_end": f"value = x.mean()\n        {loop} {statement}\n        return x"},
         CUSTOM_OP: {
-            "definitions": _OP.format(
+            "definitions": _WRAPPERS.get(form, _OP).format(
                 parameters="index: int, value: torch.Tensor", statement=statement
             ),
             "model_end": f"value = x.mean()\n        {loop} log_line(index, value)\n"
@@ -154,7 +169,7 @@ def with_many_calls(calls: int, form: str) -> str:
             "model_end": "return x, x.mean()",
             "step": f"x, value = model(x)\n    {loop} {statement}\n    return x",
         },
-    }[form]
+    }[CUSTOM_OP if form in _WRAPPERS else form]
     return _SOURCE.format(**_SILENT | parts)
 
 

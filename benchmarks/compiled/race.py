@@ -84,6 +84,8 @@ class Race:
         for module in workload.modules:
             importlib.import_module(module)  # once, for all that are forked
         contenders = [name for name in contenders if CONTENDERS[name].source in workload.forms]
+        if self.setup.backend == "inductor":  # which cannot compile a leaf function, up to 2.16
+            contenders = [name for name in contenders if name != "leaf-function"]
         self._entries = {name: {"cold_compile_seconds": []} for name in contenders}
         try:
             # The cold go first and alone, and leave their kernels to the rest.

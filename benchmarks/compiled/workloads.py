@@ -9,8 +9,20 @@ from pathlib import Path
 import torch
 
 from compiled import mlp, models
-from compiled.contenders import BY_HAND, CUSTOM_OP, DELETED, REORDERABLE, UNCHANGED, reorderable
+from compiled.contenders import (
+    BY_HAND,
+    CUSTOM_OP,
+    DELETED,
+    LEAF_FUNCTION,
+    PRINT_OP,
+    REORDERABLE,
+    UNCHANGED,
+    reorderable,
+)
 from compiled.source_edits import remove_log_lines
+
+_MLP_FORMS = UNCHANGED, DELETED, BY_HAND, REORDERABLE, CUSTOM_OP
+_MLP_FORMS += (LEAF_FUNCTION,) * (torch.__version__ >= "2.13")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +30,7 @@ class Workload:
     description: str
     build: Callable[[str, Path], tuple[torch.nn.Module, Callable]]
     """Given a form of the source and a scratch folder: the model, and `step(compiled_model)`."""
-    forms: tuple[str, ...] = (UNCHANGED, DELETED, BY_HAND, REORDERABLE, CUSTOM_OP)
+    forms: tuple[str, ...] = _MLP_FORMS
     modules: tuple[str, ...] = ()
     is_enabled: bool = True
     """Whether its log lines are at a level that is shown."""
@@ -85,6 +97,7 @@ def _workloads():
             workload = Workload(
                 f"12 blocks of width {width}, batch {batch}; in each, {statement}",
                 functools.partial(_build_mlp, write, width, batch),
+                _MLP_FORMS + (PRINT_OP,) * (bool(line.printed) and torch.__version__ >= "2.13"),
                 is_enabled=line.is_enabled,
             )
             yield f"mlp-{kind}-{size}", workload

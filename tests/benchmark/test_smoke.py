@@ -44,6 +44,8 @@ def test_the_smoke_form(tmp_path):
             assert found["plain"][1:] == (1, records)
     mlp = results["workloads"]["mlp-item-small"]
     assert counts(mlp)["custom-op"] == (1, 0, 36)
+    if "leaf-function" in mlp["contenders"]:  # older releases have neither
+        assert (counts(mlp)["leaf-function"], counts(mlp)["print-op"]) == ((1, 0, 36), (1, 0, 0))
     assert len(mlp["contenders"]["defer"]["cold_compile_seconds"]) == 1
 
     table = (tmp_path / "results.md").read_text(encoding="utf-8")
