@@ -181,7 +181,8 @@ def _keep(
     if condition is not None and pending is not None and not _is_plain(pending):
         open_proofs(trace)[-1].object_to(f"replaces what the program has put in `{name}`")
     is_object = is_a(owner, names.UserDefinedObjectVariable)
-    is_bare = type(real_value(owner)).__setattr__ is object.__setattr__  # which is quicker
+    kind: Any = type(real_value(owner))
+    is_bare = kind.__setattr__ is object.__setattr__  # then the builtin does the same, faster
     setter = "builtins.setattr" if is_bare else "set_field"
     store = runtime_call(setter, *place[1:], new) if is_object else None
     written = Step(store or runtime_call("store", *place, new), path_for(tx, owner))
