@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,13 +18,17 @@ from compile_safe_log._dynamo.conditions import branches
 from compile_safe_log._dynamo.guessing import guess
 from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Source, Translator, Variable
+from compile_safe_log._dynamo.internals.translators import frames_of
 from compile_safe_log._dynamo.internals.variables import is_a, source_name
+from compile_safe_log._dynamo.tracing.call_stack import line_of
 from compile_safe_log._dynamo.tracing.outside import is_dynamos_own
 from compile_safe_log._dynamo.tracing.steps import Step, ingredients, inputs_of
 from compile_safe_log._dynamo.tracing.tensor_copies import nodes_for_logging
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
 from compile_safe_log._dynamo.tracing.verdicts import History, Site, Verdict
+from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy import refusals
+from compile_safe_log._policy.refusals import Refusal
 
 _SUBJECT = re.compile(r"\b[LG]\['[^']*'\](?:\.\w+\b(?!\()|\[[^\]]*\])*")
 _SIZE = re.compile(" == |size mismatch")
@@ -43,6 +48,24 @@ class _Read(NamedTuple):
 class _Reads(list[_Read]):
     def __init__(self) -> None:
         self.programs: set[str] = set()  # the subjects that the program reads too
+
+
+class _Lines(dict[Site, tuple[tuple[str, int], ...]]):
+    """The lines that lead to each log call, which are the same in the parts of a split function."""
+
+
+# A frame's history holds the refusals, so they are forgotten with its compiled code.
+_backed_off = weakref.WeakValueDictionary[tuple[tuple[str, int], ...], Refusal]()
+
+
+def earlier_refusal(trace: Trace, tx: Translator) -> Refusal | None:
+    """Return why a call was left to PyTorch before a break split its function, if it was."""
+    if trace.must_compile or not (trace.history.failures or _backed_off):
+        return None
+    lines = tuple((frame.f_code.co_filename, line_of(frame)) for frame in frames_of(tx))
+    trace.part(_Lines)[site_of(tx)] = lines
+    name = trace.output.root_tx.f_code.co_name
+    return _backed_off.get(lines) if original_name(name) != name else None
 
 
 def note_failures(history: History, failed_guards: Iterable[Sequence[str]]) -> None:
@@ -108,13 +131,14 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
         if branch and (ways or is_changing):
             verdicts[branch] = refusals.arm_reads(_spoken(subject))
         elif len(ways) > 1 and 0 <= call < len(trace.call_sites):
-            verdicts[Verdict.NATIVE, trace.call_sites[call]] = refusals.keeps_failing(
-                _spoken(subject)
-            )
+            site = trace.call_sites[call]
+            verdicts[Verdict.NATIVE, site] = refusals.keeps_failing(_spoken(subject))
     if trace.must_compile:  # running ahead is the one way back that needs no break
         verdicts = {key: why for key, why in verdicts.items() if key[0] is Verdict.COSTLY_FORK}
     if verdicts.keys() - trace.verdicts.keys():
         history.verdicts |= verdicts
+        lines = trace.part(_Lines)
+        _backed_off.update((lines[key[1]], why) for key, why in verdicts.items() if key[1] in lines)
         trace.restart()
 
 

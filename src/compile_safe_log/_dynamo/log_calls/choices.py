@@ -10,6 +10,7 @@ from compile_safe_log._dynamo.internals import names
 from compile_safe_log._dynamo.internals.protocols import Translator
 from compile_safe_log._dynamo.internals.translators import forbids_breaks, frames_of, parent_of
 from compile_safe_log._dynamo.internals.variables import unwrap
+from compile_safe_log._dynamo.log_calls import back_off
 from compile_safe_log._dynamo.log_calls.targets import Target
 from compile_safe_log._dynamo.subgraphs import regions
 from compile_safe_log._dynamo.tracing.call_stack import line_of, may_catch_op_error
@@ -58,7 +59,7 @@ def mode_of(trace: Trace, tx: Translator, target: Target, leaf: Leaf, level: str
         _decisions.publish(decision_at(tx, leaf.label, choice))
         raise Refusal(choice.why, choice.advice)
     site = site_of(tx)
-    if refusal := trace.why_native(site):
+    if refusal := trace.why_native(site) or back_off.earlier_refusal(trace, tx):
         raise publish_refusal(tx, leaf.label, refusal)
     trace.call_sites.append(site)
     trace.sites_in_try += [site] * may_catch_op_error(tx)
