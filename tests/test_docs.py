@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from compile_support import needs_torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,7 +20,8 @@ EXAMPLE = re.compile(
 def examples():
     for page in PAGES:
         for number, (source, output) in enumerate(EXAMPLE.findall(page.read_text("utf-8")), 1):
-            yield pytest.param(source, output, id=f"{page.name}-{number}")
+            marks = [needs_torch("2.9")] * (page.name == "meters.md")
+            yield pytest.param(source, output, id=f"{page.name}-{number}", marks=marks)
 
 
 @pytest.mark.parametrize(("source", "output"), list(examples()))

@@ -175,6 +175,7 @@ def test_deferred_records_pass_the_filters_and_every_rank_compiles_the_same_grap
     shown = [re.findall(rf"\[rank {rank}\] job job.py:\d+: (.*)", console) for rank in range(3)]
     assert shown == [lines(0)[1::2], lines(1), lines(2)[1::2]]
     report = json.loads(command(capsys, "diagnose", tmp_path / "logs", "--json", "--last=6")[1])
-    assert [entry["text"] for entry in report["ranks"][2]["entries"]] == lines(2)
+    compilation, *records = (entry["text"] for entry in report["ranks"][2]["entries"])
+    assert (compilation.startswith("compiled step"), records) == (True, lines(2))
     graphs = [json.loads((tmp_path / f"graphs.{rank}").read_text()) for rank in range(3)]
     assert len(graphs[0]) == 1 and graphs[0] == graphs[1] == graphs[2]

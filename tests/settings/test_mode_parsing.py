@@ -95,7 +95,7 @@ def test_the_most_specific_rule_wins(rules, method, logger):
 
 @pytest.mark.parametrize("value", ["dropp", "warning=keep", "drop,logger:app=off", "info="])
 def test_an_unknown_mode_names_the_variable_the_value_and_the_choices(value):
-    with pytest.raises(ValueError, match=f"{MODE}='{value}'.*defer, drop and native"):
+    with pytest.raises(ValueError, match=f"{MODE}='{value}'.*defer, late, drop and native"):
         rules_from(**{MODE: value})
 
 

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_safe_log._dynamo.internals import names, releases
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+# Whether a test on sizes holds, with no guard. An older release has to make one.
+is_known = statically_known_true if releases.TRACES_STATIC_TESTS else bool
 
 
 def notice_new_hooks() -> None:

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_safe_log._dynamo import hooks
 from compile_safe_log._layers.watch import Boxed, Watcher
@@ -72,7 +71,7 @@ def _statistics(tensor: torch.Tensor) -> torch.Tensor:
     if type(values) is not torch.Tensor and hasattr(values, "to_local"):
         values = values.to_local()  # a DTensor, whose whole would need a collective
     count = values.numel()
-    if not statically_known_true(count > 0):  # an expert may get no token, and nothing has no max
+    if not hooks.is_known(count > 0):  # an expert may get no token, and nothing has no max
         values, count = torch.nn.functional.pad(values.flatten(), (0, 1)), torch.sym_max(count, 1)  # type: ignore[no-untyped-call]
     nonfinite = (~(values if values.itemsize > 4 else values.float()).isfinite()).sum()
     values = values.float()

@@ -23,6 +23,7 @@ def good_steps_then_a_bad_one(*extras):
     return calls
 
 
+@needs_torch("2.13")  # older releases guard on the first argument of `read`
 @pytest.mark.parametrize(
     "read",
     [

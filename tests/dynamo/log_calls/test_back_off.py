@@ -45,7 +45,11 @@ def changing():
 
 @pytest.mark.parametrize(
     "step",
-    [fetches_a_logger_by_name, logs_each_item_in_a_loop, logs_each_row],
+    [
+        pytest.param(fetches_a_logger_by_name, marks=needs_torch("2.13")),
+        logs_each_item_in_a_loop,
+        logs_each_row,
+    ],
 )
 def test_a_guard_that_fails_twice_leaves_its_call_to_pytorch(step):
     assert_faithful(step, changing, why="has changed twice")

@@ -22,6 +22,7 @@ HAS_FRAME_STRATEGIES = names.ConvertFrameReturn is not Absent
 # Older releases trace every use of a `nested_compile_region`.
 REUSES_REGIONS = bool(names.SAVE_REGION.name)
 HAS_CUDAGRAPH_UNSAFE_TAG = hasattr(torch.Tag, "cudagraph_unsafe")
+TRACES_STATIC_TESTS = torch.__version__ >= "2.9"
 HAS_IS_EXPORTING = hasattr(torch.compiler, "is_exporting")
 SOURCE_NAME_IS_METHOD = callable(getattr(names.AttrSource, "name", None))
 LAMBDA_GUARDS_TAKE_STACK = "arg2" in str(

@@ -11,6 +11,7 @@ from compile_safe_log._dynamo.internals import names, releases
 from compile_safe_log._dynamo.internals.patches import Original, Patches
 
 _FOLDERS = tuple(os.path.join(Path(__file__).parents[2], n, "") for n in ("_ranks", "_recorder"))
+_FOLDERS += (os.path.join(Path(__file__).parents[2], "_late.py"),)
 
 
 def patch(patches: Patches) -> None:
