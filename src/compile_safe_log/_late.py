@@ -12,7 +12,6 @@ import contextlib
 import contextvars
 import functools
 import logging
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -56,7 +55,8 @@ class _Queue(collections.deque[_Entry]):
 
 _queue = _Queue()
 _blank_record = contextvars.ContextVar[logging.LogRecord | None]("blank_record", default=None)
-progress = contextvars.ContextVar[Callable[[int, bool], None] | None]("progress", default=None)
+# The values of the plan that is running its other statements, and whom to tell how far it is.
+progress = contextvars.ContextVar[tuple[object, Callable[..., None]] | None]("plan", default=None)
 wrappers = Wrappers()
 
 
@@ -99,7 +99,7 @@ def flush_before(paths: Iterable[str]) -> None:
     for path in paths:
         module, _, rest = path.partition(":")
         *owners, name = rest.split(".")
-        if module in sys.modules:
+        with contextlib.suppress(KeyError, AttributeError):  # not loaded, or not in this release
             wrappers.add(functools.reduce(getattr, owners, sys.modules[module]), name, _flushing)
 
 
@@ -114,8 +114,9 @@ def reach(index: int, is_in_order: bool) -> None:
     """Note that a plan has come to a statement. Make the earlier calls if it must follow them."""
     if is_in_order:
         flush()
-    if (note := progress.get()) is not None:
-        note(index, is_in_order)
+    # A call of the plan may run other compiled code, whose plan has values of its own.
+    if (plan := progress.get()) is not None and plan[0] is sys._getframe(1).f_locals["v"]:
+        plan[1](index, is_in_order)
 
 
 def called_at() -> float:
@@ -176,6 +177,8 @@ def _watch() -> None:
 
 @functools.cache
 def _start_once(_process: int) -> None:
+    import multiprocessing.util
+
     atexit.register(_at_exit)
     # A forked worker of `multiprocessing` ends without `atexit`.
     multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)

@@ -382,3 +382,20 @@ def test_a_handler_that_flushes_does_not_wait_for_ever_for_another_thread(waits,
     compile_safe_log.flush()
     assert other.is_alive()
     may_end.set(), other.join()
+
+
+def test_a_call_that_runs_other_compiled_code_doubles_nothing(waits):
+    inner = compiled(lambda x: log.info("%s", CONFIG) or x + 1)
+
+    @compile_safe_log.deferred
+    def check():
+        inner(torch.ones(1))
+
+    def step(x):
+        log.info("before %d", x.sum())
+        check()
+        log.info("after %d", x.sum())
+        return x + 1
+
+    found = entries(compiled(step), [1.0])
+    assert [entry[1] for entry in found] == ["before 2", str(CONFIG), "after 2"]

@@ -60,7 +60,7 @@ def _run_with_late_steps(plan: str, values: list[Any], notes_text: str) -> Any:
             if earlier is not None:
                 earlier.run(values, callers)
 
-    callers, token = part.callers() if part else [], _late.progress.set(note)
+    callers, token = part.callers() if part else [], _late.progress.set((values, note))
     try:
         with _batched_reads(notes, values):
             now = runner.without_steps(plan, tuple(notes.late_steps))
