@@ -5,6 +5,7 @@ Nothing is assumed about what a filter, a handler or a `__str__` reads: every ch
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -138,7 +139,9 @@ class Writes:
         for owner, name in (location for location in pending if location[0].source is not None):
             capture = Capture(trace, tx, Purpose.STATE)
             for key, place, items in self._changes(capture, owner, name):
-                given = items if with_values else items[: key is None]  # how many items stay
+                # A key that has moved is removed and set again. Dynamo has only its last value.
+                is_given = with_values or items[0] is _ABSENT
+                given = items if is_given else items[: key is None]  # how many items stay
                 values = [item if isinstance(item, Node) else capture(item) for item in given]
                 step = Step(runtime_call("store", *place, *values), path_for(tx, owner))
                 step.is_stateful = True
@@ -180,9 +183,10 @@ class Writes:
             is_set = is_a(owner, names.SetVariable)
             entries = self._contents[owner] = dict(entries_of(owner))
             before = _original_entries(owner) if before is None else before
-            staying = [key for key in before if key in entries]
-            in_order = [*(a == b or is_set for a, b in zip(staying, entries, strict=False)), False]
-            unmoved = set(staying[: in_order.index(False)])
+            # A dict adds at its end, so the keys that have not moved come first, in order.
+            rest = iter(before)
+            in_order = itertools.takewhile(lambda key: key in rest, entries)
+            unmoved = before.keys() & entries.keys() if is_set else set(in_order)
             changes: list[tuple[Any, Any]] = [
                 (key, _ABSENT) for key in before if key not in unmoved
             ]
