@@ -31,6 +31,8 @@ _numbers = itertools.count()
 Seen = collections.namedtuple("Seen", "results events graphs breaks is_at_limit")
 # The package backs off when a guard has failed twice.
 _EXTRA_COMPILATIONS = 2
+# A size that changes costs a second one, unless a break has left the whole frame to eager code.
+_OWN_COMPILATIONS = 2
 
 
 class Witness(logging.Handler):
@@ -141,7 +143,11 @@ def fault(kind, lines, tally=None):
         if got.is_at_limit and not alone().is_at_limit:
             return f"{mode}: it reaches the recompile limit, and PyTorch alone does not"
         extra = _EXTRA_COMPILATIONS * max(len(lines), source(lines).count("log."))
-        if len(got.graphs) > 3 and len(got.graphs) > len(alone().graphs) + extra:
+        # At its limit, PyTorch alone has compiled as often, though those frames may have no graph.
+        is_counted = (
+            len(got.graphs) > _OWN_COMPILATIONS + _EXTRA_COMPILATIONS and not alone().is_at_limit
+        )
+        if is_counted and len(got.graphs) > len(alone().graphs) + extra:
             return f"{mode}: {len(got.graphs)} compilations, against {len(alone().graphs)}"
         # Older releases look at the contents of closures. The last step's objects are the same.
         if kind in WITHOUT_BREAKS and torch.__version__ >= "2.13":

@@ -31,3 +31,17 @@ def test_a_guard_that_returns_from_an_except_block():
     guard = "    if torch.equal(x, y):\n        log.warning('%s', n)\n        return x + y"
     handler = "try:\n    fail()\nexcept KeyError:\n    y = own.tap(y)\n"
     assert fault("mixed", [handler + guard]) is None
+
+
+def test_a_key_that_moves_after_a_call_whose_handler_adds_keys():
+    assert (
+        fault("handlers", ["noted.info('here')", "ledger['first'] = ledger.pop('first', 0)"])
+        is None
+    )
+
+
+def test_a_helper_that_becomes_a_frame_does_not_back_off_from_the_start():
+    helper = (
+        "def inner(y):\n    for k in range(2):\n        log.info('%s', losses[-1])\n    return y"
+    )
+    assert fault("changing", [f"{helper}\ny = inner(y)"]) is None

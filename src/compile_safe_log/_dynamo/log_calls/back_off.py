@@ -26,7 +26,6 @@ from compile_safe_log._dynamo.tracing.steps import Step, ingredients, inputs_of
 from compile_safe_log._dynamo.tracing.tensor_copies import nodes_for_logging
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
 from compile_safe_log._dynamo.tracing.verdicts import History, Site, Verdict
-from compile_safe_log._plan.stand_ins import original_name
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import Refusal
 
@@ -64,8 +63,7 @@ def earlier_refusal(trace: Trace, tx: Translator) -> Refusal | None:
         return None
     lines = tuple((frame.f_code.co_filename, line_of(frame)) for frame in frames_of(tx))
     trace.part(_Lines)[site_of(tx)] = lines
-    name = trace.output.root_tx.f_code.co_name
-    return _backed_off.get(lines) if original_name(name) != name else None
+    return _backed_off.get(lines)
 
 
 def note_failures(history: History, failed_guards: Iterable[Sequence[str]]) -> None:
@@ -138,7 +136,9 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
     if verdicts.keys() - trace.verdicts.keys():
         history.verdicts |= verdicts
         lines = trace.part(_Lines)
-        _backed_off.update((lines[key[1]], why) for key, why in verdicts.items() if key[1] in lines)
+        for (_, site), why in verdicts.items():
+            path = lines.get(site, ())  # each helper on the way now becomes a frame of its own
+            _backed_off.update((path[: end + 1], why) for end in range(len(path)))
         trace.restart()
 
 
