@@ -1,6 +1,7 @@
 """Guards that only logging needs never take a frame to the recompile limit."""
 
 import contextvars
+import gc
 import itertools
 import logging
 
@@ -142,3 +143,14 @@ def test_a_context_variable_that_the_program_uses_is_left_to_pytorch():
             yield (torch.ones(2),)
 
     assert_faithful(step, calls)
+
+
+def test_a_reset_forgets_it_without_the_garbage_collector():
+    gc.disable()
+    try:
+        assert_faithful(logs_each_row, changing, why="has changed twice")
+        got = run(logs_each_row, lambda: itertools.islice(changing(), 1), backend="eager")
+    finally:
+        gc.enable()
+    assert not got.breaks
+    assert {decision.mode for decision in got.decisions} == {"defer"}

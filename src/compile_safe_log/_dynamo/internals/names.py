@@ -70,6 +70,7 @@ _guards = Finder("compilation")
 _guards(".guards:GuardBuilder", "get_guard_manager add_python_lambda_leaf_guard_to_root")
 GuardManager = _guards("torch._C:_dynamo.guards.GuardManager", "add_lambda_guard")
 Guard = _guards("torch._guards:Guard", "name user_stack")
+code_context = _guards(".code_context:code_context", "get_context")
 get_closure_vars = _guards(".guards:_get_closure_vars")
 GUARD_FILTER = _guards.since(2, 9).member(_guards(".hooks:Hooks"), "guard_filter_fn")
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import re
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ from compile_safe_log._dynamo.tracing.outside import is_dynamos_own
 from compile_safe_log._dynamo.tracing.steps import Step, ingredients, inputs_of
 from compile_safe_log._dynamo.tracing.tensor_copies import nodes_for_logging
 from compile_safe_log._dynamo.tracing.trace import Trace, site_of
-from compile_safe_log._dynamo.tracing.verdicts import History, Site, Verdict
+from compile_safe_log._dynamo.tracing.verdicts import History, Lines, Site, Verdict
 from compile_safe_log._policy import refusals
 from compile_safe_log._policy.refusals import Refusal
 
@@ -49,21 +48,17 @@ class _Reads(list[_Read]):
         self.programs: set[str] = set()  # the subjects that the program reads too
 
 
-class _Lines(dict[Site, tuple[tuple[str, int], ...]]):
+class _Lines(dict[Site, Lines]):
     """The lines that lead to each log call, which are the same in the parts of a split function."""
-
-
-# A frame's history holds the refusals, so they are forgotten with its compiled code.
-_backed_off = weakref.WeakValueDictionary[tuple[tuple[str, int], ...], Refusal]()
 
 
 def earlier_refusal(trace: Trace, tx: Translator) -> Refusal | None:
     """Return why a call was left to PyTorch before a break split its function, if it was."""
-    if trace.must_compile or not (trace.history.failures or _backed_off):
+    if trace.must_compile or not (trace.history.failures or trace.history.backed_off):
         return None
     lines = tuple((frame.f_code.co_filename, line_of(frame)) for frame in frames_of(tx))
     trace.part(_Lines)[site_of(tx)] = lines
-    return _backed_off.get(lines)
+    return trace.history.backed_off.get(lines)
 
 
 def note_failures(history: History, failed_guards: Iterable[Sequence[str]]) -> None:
@@ -138,7 +133,7 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
         lines = trace.part(_Lines)
         for (_, site), why in verdicts.items():
             path = lines.get(site, ())  # each helper on the way now becomes a frame of its own
-            _backed_off.update((path[: end + 1], why) for end in range(len(path)))
+            history.backed_off.update((path[: end + 1], why) for end in range(len(path)))
         trace.restart()
 
 

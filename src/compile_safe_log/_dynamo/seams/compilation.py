@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -36,7 +37,10 @@ def _convert(
     # They raise here, where Dynamo does not call a bad setting its own internal error.
     current_rules()
     is_strict()
-    history = state.setdefault("compile_safe_log", History())
+    # Dynamo drops a code's context when it is reset, and a history's refusals die with its code.
+    shared = names.code_context.get_context(_convert.__code__)
+    backed_off = shared.setdefault("backed_off", weakref.WeakValueDictionary())
+    history = state.setdefault("compile_safe_log", History(backed_off=backed_off))
     versions = names.cache_entries(frame.f_code)
     history.versions = len(versions)
     if history.has_calls:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
 from compile_safe_log._policy.refusals import Refusal
 
 # Where an instruction is: the id of its code and its index, then the same for each inlining frame.
 Site = tuple[tuple[int, int], ...]
+Lines = tuple[tuple[str, int], ...]  # the same, as files and line numbers
 
 
 class Verdict(enum.Enum):
@@ -43,6 +45,8 @@ class History:
     """What is kept from one compilation of a function to the next, until Dynamo is reset."""
 
     verdicts: Verdicts = field(default_factory=dict)  # where the package has backed off
+    # The calls that any function has backed off from. All histories share it.
+    backed_off: MutableMapping[Lines, Refusal] = field(default_factory=dict)
     has_calls: bool = False  # whether it has removed a break
     may_break: bool = False  # whether that could be put back
     versions: int = 0
