@@ -1,4 +1,4 @@
-"""`nox` runs the tests on each supported release of PyTorch, each on another Python."""
+"""`nox` runs all tests, the slow ones too, on each supported release of PyTorch and Python."""
 
 import nox
 
@@ -22,7 +22,7 @@ MATRIX = {
 )
 def tests(session: nox.Session, torch: str) -> None:
     session.install(f"torch=={torch}", "-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})
-    session.run("pytest", *(session.posargs or ["-n", "2"]))
+    session.run("pytest", "-m", "", *(session.posargs or ["-n", "2"]))
 
 
 @nox.session(python="3.11", default=False)
@@ -59,7 +59,9 @@ def capture(session: nox.Session) -> None:
 def writers(session: nox.Session) -> None:
     """The metric writers, with the libraries that are too slow for every run."""
     session.install("torch==2.13.0", "-e", ".[test]", "mlflow-skinny", "tensorboardX", "wandb")
-    session.run("pytest", "tests/dynamo/log_calls", "-k", "test_writers", *session.posargs)
+    session.run(
+        "pytest", "tests/dynamo/log_calls", "-m", "", "-k", "test_writers", *session.posargs
+    )
 
 
 @nox.session(python="3.11", default=False)

@@ -41,6 +41,7 @@ def in_background(words, console, **options):
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it shows torch 2.13's text")
+@pytest.mark.slow
 def test_tutorial(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     variables = {

@@ -28,6 +28,7 @@ def counts(workload: dict) -> dict:
     return {name: (e["graphs"], e["breaks"], e["records_delivered"]) for name, e in entries.items()}
 
 
+@pytest.mark.slow
 def test_the_smoke_form(tmp_path):
     pytest.importorskip("transformers", minversion="5")
     result = benchmark("--smoke", "--device", "cpu", "--output", tmp_path)
@@ -60,6 +61,7 @@ def test_the_smoke_form(tmp_path):
         assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_an_unknown_workload_is_refused(tmp_path):
     result = benchmark("--workloads", "gpt3", "--output", tmp_path)
     assert result.returncode == 2

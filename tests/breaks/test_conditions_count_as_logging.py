@@ -56,6 +56,7 @@ def test_a_branch_that_does_more_is_named_with_its_line():
     assert f"{__file__}:{repair.__code__.co_firstlineno + 3} it sets `x`" in found.why
 
 
+@pytest.mark.slow
 def test_the_counter_may_be_the_first_to_import_dynamo(tmp_path):
     source = """
         import torch, compile_safe_log

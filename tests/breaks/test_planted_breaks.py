@@ -240,6 +240,7 @@ def write_function(body, functions):
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(st.lists(blocks, max_size=3))
+@pytest.mark.slow
 def test_generated_programs(native_mode, tmp_path, body):
     functions = []
     name = write_function(body, functions)

@@ -11,6 +11,7 @@ from compile_safe_log import count_graph_breaks
 transformers = pytest.importorskip("transformers")
 
 
+@pytest.mark.slow
 def test_gpt2_agrees_with_torch_logs(native_mode):
     config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)
     model = torch.compile(transformers.GPT2LMHeadModel(config), backend="eager")

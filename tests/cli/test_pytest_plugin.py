@@ -104,6 +104,7 @@ def test_fixture_and_marker(tmp_path):
         assert phrase in output
 
 
+@pytest.mark.slow
 def test_a_baseline_serves_the_whole_suite(tmp_path):
     source = """
         import pytest

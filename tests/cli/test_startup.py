@@ -135,6 +135,7 @@ def test_output_that_a_capturing_parent_reads_is_not_filtered(python, tmp_path):
     assert sum(path.read_text().count("for the file") for path in tmp_path.rglob("*.log")) == 1
 
 
+@pytest.mark.slow
 def test_grandchildren_count_with_the_package_only_on_the_path(bare_python, tmp_path):
     write(tmp_path / "jobs/train.py", MODEL, "step(torch.ones(2))")
     write(tmp_path / "own/sitecustomize.py", "print('their own')")
@@ -162,6 +163,7 @@ def test_grandchildren_count_with_the_package_only_on_the_path(bare_python, tmp_
     assert not list((tmp_path / "tmp").glob("compile-safe-log-*"))
 
 
+@pytest.mark.slow
 def test_the_ranks_of_torchrun_are_counted_even_an_idle_one(python, tmp_path):
     write(tmp_path / "model.py", MODEL, "step(torch.ones(2))")
     write(tmp_path / "train.py", "import os\nif os.environ['RANK'] == '1': import model")

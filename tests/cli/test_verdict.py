@@ -89,6 +89,7 @@ def test_a_bad_baseline_is_refused_before_the_program_starts(tmp_path):
     assert list(tmp_path.iterdir()) == [script]
 
 
+@pytest.mark.slow
 def test_a_program_that_fails_keeps_its_status_and_the_baseline(project):
     write(project / "train.py", MODEL, "step(torch.ones(2)); raise SystemExit(7)")
     assert command(project, "run", *UPDATE, "--json", "run.json", "train.py").returncode == 7

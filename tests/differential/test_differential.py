@@ -9,9 +9,10 @@ from differential.programs import KINDS, source, statements
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_generated_programs(kind):
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 12), marks=pytest.mark.slow)])
+def test_generated_programs(kind, seeds):
     excused = collections.Counter()
-    for seed in range(12):
+    for seed in seeds:
         lines = statements(kind, seed)
         assert fault(kind, lines, excused) is None, source(lines)
     # On its own, torch 2.6 gets more of the programs wrong.

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from ranks.rank_jobs import (
     command,
     finish,
@@ -32,6 +33,7 @@ def both_lines(tag, world_size):
     return {rank: [f"{tag} before", f"{tag} after"] for rank in range(world_size)}
 
 
+@pytest.mark.slow
 def test_rank_0_last_and_relaunches_on_the_same_port_with_other_world_sizes(tmp_path):
     name, logs, port = script(tmp_path, RANK_0_LAST), tmp_path / "logs", free_port()
     result = python(tmp_path, *torchrun(8, name, "a", port=port))
@@ -71,6 +73,7 @@ def test_a_rank_is_killed_and_the_job_restarts(tmp_path):
     assert out.startswith("No fault found") and "earlier processes of ranks 0-2" in out
 
 
+@pytest.mark.slow
 def test_two_agents_as_two_nodes(tmp_path):
     name, logs, port = script(tmp_path, RANK_0_LAST), tmp_path / "logs", free_port()
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from cli.command_line import MODEL, command, rows, write
 
@@ -28,6 +29,7 @@ def test_compare_on_the_example(tmp_path):
     assert rows(result.stdout)[-1] == "defer logs the same 6 records as native, in the same order."
 
 
+@pytest.mark.slow
 def test_compare_lists_what_remains_and_shows_a_failure(tmp_path):
     source = """
         import os

@@ -99,6 +99,7 @@ def test_two_ranks_under_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.slow
 def test_workers_are_active_and_counted(method, tmp_path):
     source = f"""
         def work(index):

@@ -303,6 +303,7 @@ TWO_RANKS = """
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed support")
+@pytest.mark.slow
 def test_two_ranks_that_sync_get_eagers_metrics(tmp_path):
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")
     launcher += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")

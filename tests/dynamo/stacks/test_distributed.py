@@ -12,6 +12,7 @@ LOOPBACK = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed support")
+@pytest.mark.slow
 def test_training_stacks_log_as_eager_code_and_train_as_without_log_lines(tmp_path):
     source = Path(__file__).with_name("distributed_job.py").read_text()
     interface = "lo" if sys.platform == "linux" else "lo0"

@@ -81,6 +81,7 @@ def test_the_trainer_with_torch_compile(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Bert", "Llama", "DistilBert", "GPTNeoX", "Qwen2", "Electra"])
+@pytest.mark.slow
 def test_a_model_that_does_not_log_gets_the_same_graph_and_guards(name):
     config = getattr(transformers, f"{name}Config")(**SMALL)
     config.update({"intermediate_size": 32, "num_key_value_heads": 2, "use_cache": False})

@@ -42,6 +42,7 @@ def in_two_processes(folder, setup, levels, **variables):
     return [json.loads(run.stdout.splitlines()[-1]) for run in runs]
 
 
+@pytest.mark.slow
 def test_warm_inductor_caches_hit_and_the_second_process_logs(tmp_path):
     setup = "compiled = torch.compile(step, fullgraph=True)"
     runs = in_two_processes(tmp_path, setup, ["DEBUG"] * 2, TORCHINDUCTOR_AUTOGRAD_CACHE="1")
@@ -50,6 +51,7 @@ def test_warm_inductor_caches_hit_and_the_second_process_logs(tmp_path):
 
 
 @needs_torch("2.13")
+@pytest.mark.slow
 def test_aot_compile_on_inductor_in_a_second_process_at_another_level(tmp_path):
     setup = """
 if not os.path.exists("step.pt"):
@@ -68,6 +70,7 @@ with open("step.pt", "rb") as file:
 
 
 @needs_torch("2.9")
+@pytest.mark.slow
 def test_precompile_caching_on_inductor_in_a_second_process_at_another_level(tmp_path):
     setup = """
 torch._dynamo.config.caching_precompile = True

@@ -89,7 +89,9 @@ def plain_if(test, if_true, if_false, operands):
 
 
 @BACKENDS
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=needs_torch("2.9"))])
+@pytest.mark.parametrize(
+    "dynamic", [False, pytest.param(True, marks=[needs_torch("2.9"), pytest.mark.slow])]
+)
 def test_cond_logs_the_branch_taken(backend, dynamic):
     def calls():
         return [(torch.tensor(values),) for values in ([5.0, 4.0], [1.0, 2.0], [-9.0, 1.0])]

@@ -34,6 +34,7 @@ RANKS_AND_WORKERS = """
 """
 
 
+@pytest.mark.slow
 def test_the_ranks_of_mp_spawn_and_their_spawned_workers(tmp_path):
     done = python(tmp_path, script(tmp_path, RANKS_AND_WORKERS))
     logs = tmp_path / "logs"

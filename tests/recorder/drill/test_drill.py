@@ -1,8 +1,10 @@
 """Two cases of the drill. `nox -s drill` runs them all."""
 
+import pytest
 from recorder.drill import drill
 
 
+@pytest.mark.slow
 def test_a_stuck_data_loader_worker_under_ddp(tmp_path):
     outcome = drill.run(tmp_path, "worker", 0, "ddp", "--stalled-after=5")
     assert outcome.verdict == drill.RIGHT
@@ -12,6 +14,7 @@ def test_a_stuck_data_loader_worker_under_ddp(tmp_path):
     assert others.startswith("ranks 1-2 have been in backward (train.py:")
 
 
+@pytest.mark.slow
 def test_a_collective_of_another_kind_as_on_nccl(tmp_path):
     outcome = drill.run(tmp_path, "mismatch", 1, "nccl", "--stalled-after=3")
     assert outcome.verdict == drill.RIGHT

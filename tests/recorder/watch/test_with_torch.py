@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from ranks.rank_jobs import command, free_port, python, script, started, wait_until
 
 JOB = """
@@ -77,6 +78,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_graphs_compilers_checkpoints_heartbeats_and_a_slow_rank(tmp_path, capsys):
     def report_once(folder, condition, *options):
         def look():
