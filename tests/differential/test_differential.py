@@ -9,10 +9,10 @@ from differential.programs import KINDS, source, statements
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 12), marks=pytest.mark.slow)])
-def test_generated_programs(kind, seeds):
+@pytest.mark.parametrize("count", [6, pytest.param(12, marks=pytest.mark.slow)])
+def test_generated_programs(kind, count):
     excused = collections.Counter()
-    for seed in seeds:
+    for seed in range(count):
         lines = statements(kind, seed)
         assert fault(kind, lines, excused) is None, source(lines)
     # On its own, torch 2.6 gets more of the programs wrong.
