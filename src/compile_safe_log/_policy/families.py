@@ -37,8 +37,8 @@ class Family:
     packages: tuple[str, ...] = ()
     """Where its own code is. A method that comes from anywhere else is traced, not deferred."""
     classes: tuple[str, ...] = ()
-    objects: tuple[str, ...] = ()
-    """Variables whose values count as instances, of whatever class. Each is its own `state`."""
+    streams: tuple[str, ...] = ()
+    """The names in `sys` whose values count as instances, of any class. Each is its own `state`."""
     is_base_class: bool = False
     """Whether its instances are the program's own objects, which also do other things."""
     methods: tuple[str, ...] = ()
@@ -251,7 +251,7 @@ FAMILIES = (
     replace(
         _LIKE_PRINT,
         name="stdio",
-        objects=("sys:stdout", "sys:stderr", "sys:__stdout__", "sys:__stderr__"),
+        streams=("stdout", "stderr", "__stdout__", "__stderr__"),
         methods=("write", "flush"),
     ),
     replace(_LIKE_PRINT, name="pprint", functions=("pprint:pprint",), file_keyword="stream"),

@@ -29,7 +29,7 @@ from compile_safe_log._policy.families import (
 
 _FUNCTIONS = [(path, family) for family in FAMILIES for path in family.functions]
 _FACTORIES = [(path, family) for family in FAMILIES for path in family.factories]
-_OBJECTS = [(path, family) for family in FAMILIES for path in family.objects]
+_STREAMS = [(name, family) for family in FAMILIES for name in family.streams]
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,10 @@ def logger_under(receiver: Any) -> logging.Logger | None:
 
 def family_of(receiver: Any, method: str = "") -> Family | None:
     """Return the library whose logger or writer this is, or its row that has the method."""
-    rows = _families_of(receiver)
-    return next((family for family in rows if not method or method in family.methods), None)
+    for family in _families_of(receiver):
+        if not method or method in family.methods:
+            return family
+    return None
 
 
 def is_instance(value: object, paths: Iterable[str]) -> bool:
@@ -94,10 +96,10 @@ def is_instance(value: object, paths: Iterable[str]) -> bool:
 
 def method_leaf(receiver: object, name: str) -> Leaf | None:
     """Return the leaf that `receiver.name` is, if it is one."""
-    family = family_of(receiver, name) or family_of(receiver)
-    if family is None:
+    if (first := family_of(receiver)) is None:
         return None
-    if family.objects or family.trusts_overrides:
+    family = family_of(receiver, name) or first
+    if family.streams or family.trusts_overrides:
         return Leaf(family, name, None, receiver) if name in family.methods else None
     member = inspect.getattr_static(receiver, name, None)
     if member is None:
@@ -171,7 +173,7 @@ def _families_of(receiver: Any) -> Sequence[Family]:
     rows = _families_of_class(receiver if issubclass(type(receiver), type) else type(receiver))
     if rows or receiver is None:
         return rows
-    return [family for path, family in _OBJECTS if _loaded(path) is receiver]
+    return [family for name, family in _STREAMS if vars(sys).get(name) is receiver]
 
 
 @_state.cached_by_class

@@ -103,7 +103,7 @@ class Scales:
     def _of_name(self, name: DottedName, look_up: Callable[[str], Any], depth: int) -> Evidence:
         receiver, value = resolve(name, look_up)
         tests = leaves.method_leaf, leaves.is_binder, leaves.is_helper
-        if any(test(receiver, name[-1]) for test in tests):
+        if leaves.family_of(receiver) and any(test(receiver, name[-1]) for test in tests):
             return Evidence.CERTAIN
         if value is not UNKNOWN:
             return self.of_callable(value, receiver, depth)

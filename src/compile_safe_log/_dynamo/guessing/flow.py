@@ -48,6 +48,7 @@ class Flow:
         self.lines: list[int] = []
         self.loads: defaultdict[str, list[int]] = defaultdict(list)
         self._known: dict[int, Uses] = {}
+        self._totals: dict[tuple[int, ...], Uses] = {}  # each layer of a model asks the same
         line = 0
         for index, item in enumerate(instructions):
             line = item.starts_line or line
@@ -66,7 +67,12 @@ class Flow:
 
     def uses(self, starts: Iterable[int]) -> Uses:
         """Return all that becomes of the results of the instructions at `starts`."""
-        total, queue = Uses(), list(starts)
+        if (key := tuple(starts)) not in self._totals:
+            self._totals[key] = self._add_up(list(key))
+        return self._totals[key]
+
+    def _add_up(self, queue: list[int]) -> Uses:
+        total = Uses()
         seen: set[str] = set()
         while queue and not total.is_other:
             if (start := queue.pop()) not in self._known:

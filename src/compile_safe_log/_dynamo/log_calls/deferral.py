@@ -111,7 +111,7 @@ def _guard_identity(trace: Trace, target: Target, leaf: Leaf) -> None:
         target.variable.realize()  # for Dynamo's guard on it
     elif target.method_name and target.receiver is not None:
         has_fields = not inspect.isclass(leaf.receiver) and hasattr(leaf.receiver, "__dict__")
-        if has_fields and not (leaf.family.objects or leaf.family.trusts_overrides):
+        if has_fields and not (leaf.family.streams or leaf.family.trusts_overrides):
             guard_not_shadowed(trace, target.receiver.source, target.method_name)
     elif target.needs_tracing:
         guard(trace, target.source, "ID_MATCH")

@@ -57,7 +57,7 @@ def note_call(trace: Trace, tx: Translator, step: Step, target: Target, leaf: Le
         if regions.is_in_backward(trace, tx):
             raise refusal
         calls.first_to_sync = calls.first_to_sync or (step, refusal)
-    if family.state or family.objects:
+    if family.state or family.streams:
         calls.with_state.setdefault((id(family), id(leaf.receiver)), (leaf, []))[1].append(step)
 
 
@@ -65,7 +65,7 @@ def note_read(trace: Trace, owner: Variable, name: str) -> None:
     """Refuse the earlier calls that may change an attribute which the frame now reads."""
     for leaf, steps in trace.part(_Calls).with_state.values():
         real, family = real_value(owner), leaf.family
-        is_changed = real is leaf.receiver if family.objects else is_instance(real, family.state)
+        is_changed = real is leaf.receiver if family.streams else is_instance(real, family.state)
         if not is_changed or name in (*family.methods, *family.steady_fields):
             continue
         # Dynamo traces a method or a property, so what that reads is noted in its turn.
@@ -82,7 +82,7 @@ def check_graph(trace: Trace) -> None:
             trace.refuse([step], refusal)
     seen = trace.part(Outside).routes() if calls.with_state else {}
     for leaf, steps in calls.with_state.values():
-        if leaf.family.objects and any(id(item) in seen for item in _containers_of(leaf)):
+        if leaf.family.streams and any(id(item) in seen for item in _containers_of(leaf)):
             trace.refuse(steps, refusals.state_is_read("what the stream keeps"))
 
 
