@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import shutil
@@ -23,6 +24,12 @@ os.environ["COMPILE_SAFE_LOG_STRICT"] = "1"
 
 # A shell's background job ignores Ctrl-C, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart(session):
+    # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source anew.
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(session.config.rootpath / "src", quiet=1)
 
 
 def pytest_collection_modifyitems(items):

@@ -69,6 +69,7 @@ def test_an_empty_run_fails_and_says_so_in_an_annotation(project):
         ({"fallbacks": [EAGER]}, "the budget is not met"),
     ],
 )
+@pytest.mark.slow
 def test_a_doubtful_run_never_overwrites(project, fields, cause):
     result = judge(project, *UPDATE, "--max-fallbacks=0", **fields)
     assert result.returncode == 3
@@ -97,6 +98,7 @@ def test_a_program_that_fails_keeps_its_status_and_the_baseline(project):
     assert sources(project) == ["old()"]
 
 
+@pytest.mark.slow
 def test_run_annotates_on_a_line_of_its_own(project):
     write(project / "train.py", MODEL, "import os; os.chdir('/'); step(torch.ones(2))\n")
     write(project / "main.py", "import train; print('50%', end='')")

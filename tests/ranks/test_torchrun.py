@@ -111,6 +111,7 @@ SPAWN = """
 """
 
 
+@pytest.mark.slow
 def test_mp_spawn_with_and_without_set_up_in_the_parent(tmp_path):
     name, logs = script(tmp_path, SPAWN), tmp_path / "logs"
     for tag, method in (("a", "spawn"), ("b", "fork")):

@@ -14,6 +14,7 @@ from compile_safe_log._cli import folder_test
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train.py"
 
 
+@pytest.mark.slow
 def test_compare_on_the_example(tmp_path):
     words = "compare", "--check", EXAMPLE, "--steps", "3"
     result = command(tmp_path, *words, DISABLE_LOGS_WHILE_COMPILING="1")

@@ -10,6 +10,7 @@ def has(result, name, state):
     return any(line.startswith(f"{name} {state} ") for line in rows(result.stdout))
 
 
+@pytest.mark.slow
 def test_the_cpu_stands_in_and_says_what_it_cannot_check(tmp_path):
     result = command(tmp_path, "doctor", "--device", "cpu")
     assert result.returncode == 0, result.stdout

@@ -63,6 +63,7 @@ def test_a_blind_counter_is_an_error_and_leaves_no_report(tmp_path):
     assert not (tmp_path / "breaks.json").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun(tmp_path):
     source = """
         import torch.distributed as dist

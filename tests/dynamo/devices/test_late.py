@@ -329,6 +329,7 @@ def test_on_a_cpu_it_is_defer(monkeypatch):
         assert seen.messages == ["mean 1.0"]
 
 
+@pytest.mark.slow
 def test_a_job_that_falls_quiet_forks_and_fails_loses_and_doubles_nothing(tmp_path):
     source = """
         import atexit, logging, os, sys, threading, types, torch

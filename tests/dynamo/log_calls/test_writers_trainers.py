@@ -131,6 +131,7 @@ def test_lightning_logs_a_metric_object():
         (lambda net, loss: net.log("loss", loss, enable_graph=True), "autograd graph"),
     ],
 )
+@pytest.mark.slow
 def test_lightning_calls_that_stay_native(report, why):
     assert_as_eager(report, why)
 

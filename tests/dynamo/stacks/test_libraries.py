@@ -33,6 +33,7 @@ def tokens():
     return torch.arange(16).reshape(2, 8)
 
 
+@pytest.mark.slow
 def test_gpt2_trains_in_one_graph_and_warns_once():
     model = gpt2()
 

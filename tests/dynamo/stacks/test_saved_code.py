@@ -172,6 +172,7 @@ def test_aot_compile_refuses_a_call_in_a_backward_which_no_other_process_could_m
 
 
 @needs_torch("2.13")
+@pytest.mark.slow
 def test_saved_code_runs_ahead_of_a_guard_and_does_a_failed_step_again(tmp_path):
     source = """
         import logging, os, sys, torch, compile_safe_log

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from ranks.rank_jobs import command, finish, python, script, started, torchrun, wait_until
 
 TRAIN = """
@@ -52,6 +53,7 @@ def test_a_rank_that_is_killed(tmp_path, capsys):
     assert out.split("\n\n")[2].endswith(": loading a huge batch")
 
 
+@pytest.mark.slow
 def test_a_rank_that_skips_a_collective(tmp_path, capsys):
     hang = [("behind", [1]), ("open_span", [0, 2, 3])]
     with started(tmp_path, *torchrun(4, script(tmp_path, TRAIN), "skip")):
