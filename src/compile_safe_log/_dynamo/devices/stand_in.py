@@ -32,6 +32,8 @@ class ReadCounter(TorchFunctionMode):
     ) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         result = function(*args, **kwargs)
+        if torch.compiler.is_compiling():  # a call has run other compiled code
+            return result
         is_on_host = any(id(item) in self.on_host for item in _flat(args))
         if name in _READS and not is_on_host and kwargs.get("tensor_contents") is None:
             self.sizes.append(args[0].numel() * args[0].itemsize)
