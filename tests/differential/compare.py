@@ -142,7 +142,8 @@ def fault(kind, lines, tally=None):
             return None if got.graphs == alone().graphs else "the graphs differ"
         if got.is_at_limit and not alone().is_at_limit:
             return f"{mode}: it reaches the recompile limit, and PyTorch alone does not"
-        extra = _EXTRA_COMPILATIONS * max(len(lines), source(lines).count("log."))
+        calls = re.findall(r"log\.|getLogger\(", source(lines))
+        extra = _EXTRA_COMPILATIONS * max(len(lines), len(calls))
         # At its limit, PyTorch alone has compiled as often, though those frames may have no graph.
         is_counted = (
             len(got.graphs) > _OWN_COMPILATIONS + _EXTRA_COMPILATIONS and not alone().is_at_limit

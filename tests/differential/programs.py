@@ -314,6 +314,7 @@ TEMPLATES = {
         "if $rare_test:\n    for name in ids:\n        log.error('%s', name)",
         "for row in range(rows.shape[0]):\n    log.info('row %d', row)",
         "for k in range(2):\n    log.info('%s', losses[-1])",
+        "for k in range(2):\n    log.info('again')\nlog.info('%s', losses[-1])",
         *("y = y + rows.sum()", "y = y + marked.sum()", "y = y + unbacked.sum()"),
     ],
     "steady": ["history[-1]", "len(ids)", "request.get()", "tag[:4]", "sum(history)", "ids[-1]"],

@@ -64,6 +64,13 @@ def keeps_failing(value: str) -> Refusal:
     )
 
 
+def later_call_keeps_failing(value: str) -> Refusal:
+    return Refusal(
+        f"a later call needs a guard on `{value}`, which keeps compiling the function again",
+        "Work that part of the later message out in the caller, and pass it in as a number.",
+    )
+
+
 def arm_reads(value: str) -> Refusal:
     return Refusal(
         f"only an arm of the branch reads `{value}`, and a guard on that would compile the "

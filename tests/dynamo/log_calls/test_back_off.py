@@ -57,6 +57,30 @@ def test_a_guard_that_fails_twice_leaves_its_call_to_pytorch(step):
     assert versions(step) <= 3
 
 
+def logs_in_a_loop_first(x, n, extra):
+    for _ in range(2):
+        x = x + 1
+        log.info("in the loop")
+    log.info("%s", [item.upper() for item in extra["items"]])
+    return x
+
+
+def logs_before_that_loop(x, n, extra):
+    log.info("before")
+    for _ in range(2):
+        x = x + 1
+        log.info("in the loop")
+    log.info("%s", [item.upper() for item in extra["items"]])
+    return x
+
+
+@pytest.mark.parametrize("step", [logs_in_a_loop_first, logs_before_that_loop])
+def test_earlier_calls_back_off_too_if_the_guard_outlasts_its_call(step):
+    # PyTorch alone leaves a frame with a break in a loop to eager code, and so never guards.
+    got = assert_faithful(step, changing, why="a later call needs a guard on `extra['items']`")
+    assert len(got.graphs) <= 5
+
+
 def test_where_a_break_is_an_error_it_goes_on_compiling():
     calls = list(itertools.islice(changing(), 5))
     got = run(fetches_a_logger_by_name, calls.copy, backend="eager", fullgraph=True)

@@ -56,8 +56,7 @@ def earlier_refusal(trace: Trace, tx: Translator) -> Refusal | None:
     """Return why a call was left to PyTorch before a break split its function, if it was."""
     if trace.must_compile or not (trace.history.failures or trace.history.backed_off):
         return None
-    lines = tuple((frame.f_code.co_filename, line_of(frame)) for frame in frames_of(tx))
-    trace.part(_Lines)[site_of(tx)] = lines
+    lines = trace.part(_Lines)[site_of(tx)] = _lines_to(tx)
     return trace.history.backed_off.get(lines)
 
 
@@ -115,7 +114,7 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
         call = trace.call_sites.index(step.site) if step.site in trace.call_sites else -1
         reads += (_Read(_subject(source_name(it)), None, None, call, False) for it in origins)
     spare = set(nodes_for_logging(trace, tx)) if reads else set()
-    verdicts = {}
+    verdicts, ends_at_native_call = {}, _lines_to(tx) in history.backed_off
     for subject, variable, branch, call, is_changing in reads:
         node = variable.as_proxy().node if is_a(variable, names.TensorVariable) else None  # type: ignore[union-attr]
         if subject in reads.programs or (node is not None and node.users and node not in spare):
@@ -126,6 +125,11 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
         elif len(ways) > 1 and 0 <= call < len(trace.call_sites):
             site = trace.call_sites[call]
             verdicts[Verdict.NATIVE, site] = refusals.keeps_failing(_spoken(subject))
+        elif call == len(trace.call_sites) and len(ways) > (0 if ends_at_native_call else 1):
+            # That call is PyTorch's already, and still needs the guard. With a break at an earlier
+            # call PyTorch would not get this far in the same frame, or in a loop at all.
+            why = refusals.later_call_keeps_failing(_spoken(subject))
+            verdicts |= {(Verdict.NATIVE, site): why for site in (*trace.call_sites, ())}
     if trace.must_compile:  # running ahead is the one way back that needs no break
         verdicts = {key: why for key, why in verdicts.items() if key[0] is Verdict.COSTLY_FORK}
     if verdicts.keys() - trace.verdicts.keys():
@@ -135,6 +139,10 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
             path = lines.get(site, ())  # each helper on the way now becomes a frame of its own
             history.backed_off.update((path[: end + 1], why) for end in range(len(path)))
         trace.restart()
+
+
+def _lines_to(tx: Translator) -> Lines:
+    return tuple((frame.f_code.co_filename, line_of(frame)) for frame in frames_of(tx))
 
 
 def _next_call(trace: Trace, tx: Translator) -> int:
