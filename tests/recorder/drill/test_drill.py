@@ -1,6 +1,7 @@
 """Two cases of the drill. `nox -s drill` runs them all."""
 
 import pytest
+from compile_support import needs_torch
 from recorder.drill import drill
 
 
@@ -15,6 +16,7 @@ def test_a_stuck_data_loader_worker_under_ddp(tmp_path):
 
 
 @pytest.mark.slow
+@needs_torch("2.9")  # gloo, which stands in for NCCL, keeps no record of collectives before
 def test_a_collective_of_another_kind_as_on_nccl(tmp_path):
     outcome = drill.run(tmp_path, "mismatch", 1, "nccl", "--stalled-after=3")
     assert outcome.verdict == drill.RIGHT

@@ -48,6 +48,7 @@ JOB = """
         pace.SAMPLE_SECONDS, pace.LEAST_SECONDS = 0.01, 1
         dist.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank, world_size=2)
         torch._dynamo.config.cache_size_limit = 10**6
+        torch._dynamo.config.accumulated_cache_size_limit = 10**6
         compiled = torch.compile(double, backend=lambda g, _: time.sleep(0.1) or g, dynamic=False)
         Path(f"ready.slow{rank}").touch()
         for step in itertools.takewhile(lambda _: not Path("enough").exists(), itertools.count()):

@@ -55,8 +55,9 @@ class PaceSampler:
             return
         stack = _outline(current_frames()[threading.main_thread().ident or 0])
         waiting, is_pipelined, line, task = _judge(stack)
-        if stack.calls == "wait" and waiting == Waiting.YES:
-            # With no collective under way, it waits for a send or a receive.
+        is_in_collective = stack.frames[-1].file.endswith("distributed_c10d.py")
+        if stack.calls == "wait" and waiting == Waiting.YES and not is_in_collective:
+            # With no collective known to be under way, it may wait for a send or a receive.
             is_pipelined |= all(queued == done for queued, done in last_queued_and_completed())
         spot = (line, task, span) if line and waiting != Waiting.YES else None
         self._samples.append(_Sample(now, seconds, collectives, waiting, is_pipelined, spot))
