@@ -71,6 +71,13 @@ def later_call_keeps_failing(value: str) -> Refusal:
     )
 
 
+def same_graph(value: str) -> Refusal:
+    return Refusal(
+        f"a guard on `{value}` has compiled the function three more times, to the same graph",
+        "If a message needs that value, work it out in the caller and pass it in as a number.",
+    )
+
+
 def arm_reads(value: str) -> Refusal:
     return Refusal(
         f"only an arm of the branch reads `{value}`, and a guard on that would compile the "

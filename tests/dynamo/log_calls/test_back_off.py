@@ -81,6 +81,69 @@ def test_earlier_calls_back_off_too_if_the_guard_outlasts_its_call(step):
     assert len(got.graphs) <= 5
 
 
+NAMES = []
+
+
+def with_more_names():
+    NAMES.clear()
+    for n in range(12):
+        NAMES.append(f"n{n}")
+        yield (torch.ones(2),)
+
+
+def checks_a_list_for_its_message(x):
+    for _ in range(2):
+        x = x + 1
+        log.info("in the loop")
+    if NAMES:
+        log.info("%s", NAMES[-1])
+    return x
+
+
+def logs_through_an_adapter_of_its_own(x):
+    adapter = logging.LoggerAdapter(log, {})
+    for _ in range(2):
+        x = x + 1
+        adapter.info("%s", NAMES[-2:])
+    return x
+
+
+@pytest.mark.parametrize(
+    "step", [checks_a_list_for_its_message, logs_through_an_adapter_of_its_own]
+)
+def test_a_frame_that_keeps_giving_the_same_graph_is_left_to_pytorch(step):
+    got = assert_faithful(step, with_more_names, why="three more times, to the same graph")
+    assert len(got.graphs) == 3
+
+
+def test_three_stages_that_share_a_graph_keep_it_whole():
+    def step(x, stage):
+        log.info("between")
+        return {f"{stage}_loss": x * 2}[f"{stage}_loss"]
+
+    stages = ("train", "val", "test") * 3
+    assert_deferred(step, lambda: [(torch.ones(2), stage) for stage in stages], graphs=3)
+
+
+def test_graphs_that_differ_only_in_their_dtypes_stay_whole():
+    def step(x):
+        log.info("between")
+        return x * 2
+
+    dtypes = torch.float16, torch.float32, torch.float64, torch.int32, torch.int64
+    assert_deferred(step, lambda: [(torch.ones(2, dtype=each),) for each in dtypes], graphs=5)
+
+
+def test_the_programs_own_guard_beside_a_loop_that_logs_is_left_to_pytorch_at_the_limit():
+    def step(x, text):
+        for _ in range(2):
+            x = x + 1
+            log.info("in the loop")
+        return x * len(text)
+
+    assert_faithful(step, lambda: [(torch.ones(2), "a" * n) for n in range(12)], why="its parts")
+
+
 def test_where_a_break_is_an_error_it_goes_on_compiling():
     calls = list(itertools.islice(changing(), 5))
     got = run(fetches_a_logger_by_name, calls.copy, backend="eager", fullgraph=True)

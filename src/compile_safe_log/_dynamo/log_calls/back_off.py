@@ -1,7 +1,8 @@
 """Leave a site to PyTorch when guards that only it needs would compile the frame again and again.
 
 A guard is put down to the site that had Dynamo read its value, unless the program reads that too.
-Whatever this guess misses is caught at Dynamo's limit, where the whole frame is left to PyTorch.
+Where that guess misses, the whole frame is left to PyTorch: when compiling it again keeps giving
+the same graph, or else at Dynamo's limit.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.fx import Node as GraphNode
+from torch.fx.node import map_arg
 
 from compile_safe_log._dynamo.conditions import branches
 from compile_safe_log._dynamo.guessing import guess
@@ -72,6 +75,7 @@ def note_failures(history: History, failed_guards: Iterable[Sequence[str]]) -> N
 def at_limit(history: History) -> None:
     """Leave the frame to PyTorch with a limit of its own, unless that would be reached as well."""
     is_hopeless = any(len(set(ways)) == history.versions for ways in history.failures.values())
+    is_hopeless &= not history.logs_in_loop  # a break there leaves the frame to eager code
     if history.may_break and not history.uncounted_versions and not is_hopeless:
         history.uncounted_versions = history.versions
         history.verdicts[Verdict.NATIVE, ()] = refusals.too_many_versions(history.versions)
@@ -107,14 +111,16 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
     history, reads = trace.history, trace.part(_Reads)
     history.has_calls |= bool(trace.call_sites)
     history.may_break |= bool(trace.call_sites) and not trace.must_compile
+    history.logs_in_loop |= len(set(trace.call_sites)) < len(trace.call_sites)
     if not trace.call_sites:
         return
     for step in (step for step in steps if step.is_call and history.failures):
         origins = filter(None, (item.origin for item in inputs_of(ingredients(step))))
         call = trace.call_sites.index(step.site) if step.site in trace.call_sites else -1
         reads += (_Read(_subject(source_name(it)), None, None, call, False) for it in origins)
-    spare = set(nodes_for_logging(trace, tx)) if reads else set()
-    verdicts, ends_at_native_call = {}, _lines_to(tx) in history.backed_off
+    spare = set(nodes_for_logging(trace, tx)) if reads or history.failures else set()
+    verdicts: dict[tuple[Verdict, Site], Refusal] = {}
+    ends_at_native_call = _lines_to(tx) in history.backed_off
     for subject, variable, branch, call, is_changing in reads:
         node = variable.as_proxy().node if is_a(variable, names.TensorVariable) else None  # type: ignore[union-attr]
         if subject in reads.programs or (node is not None and node.users and node not in spare):
@@ -128,8 +134,9 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
         elif call == len(trace.call_sites) and len(ways) > (0 if ends_at_native_call else 1):
             # That call is PyTorch's already, and still needs the guard. With a break at an earlier
             # call PyTorch would not get this far in the same frame, or in a loop at all.
-            why = refusals.later_call_keeps_failing(_spoken(subject))
-            verdicts |= {(Verdict.NATIVE, site): why for site in (*trace.call_sites, ())}
+            verdicts |= _all_native(trace, refusals.later_call_keeps_failing(_spoken(subject)))
+    if not verdicts and (changing := _changes_in_vain(trace, spare)):
+        verdicts = _all_native(trace, refusals.same_graph(_spoken(changing)))
     if trace.must_compile:  # running ahead is the one way back that needs no break
         verdicts = {key: why for key, why in verdicts.items() if key[0] is Verdict.COSTLY_FORK}
     if verdicts.keys() - trace.verdicts.keys():
@@ -139,6 +146,34 @@ def check(trace: Trace, tx: Translator, steps: Sequence[Step]) -> None:
             path = lines.get(site, ())  # each helper on the way now becomes a frame of its own
             history.backed_off.update((path[: end + 1], why) for end in range(len(path)))
         trace.restart()
+
+
+def _all_native(trace: Trace, why: Refusal) -> dict[tuple[Verdict, Site], Refusal]:
+    """Return verdicts on the frame, and on each call so that the parts of the frame follow them."""
+    return {(Verdict.NATIVE, site): why for site in (*trace.call_sites, ())}
+
+
+def _changes_in_vain(trace: Trace, spare: set[GraphNode]) -> str | None:
+    """Return a value whose last three changes have each given the program the same graph."""
+    history = trace.history
+    if not history.failures:
+        return None
+    nodes = [node for node in trace.output.graph.nodes if node not in spare]
+    places = {node: index for index, node in enumerate(nodes)}
+    outline = [
+        (str(node.target), map_arg((node.args, node.kwargs), places.get), _tensor_kind(node))
+        for node in nodes
+        if node.users or node.op != "placeholder"
+    ]
+    history.graphs[history.versions] = hash(repr(outline))
+    if len({history.graphs.get(history.versions - back) for back in range(3)}) > 1:
+        return None
+    return next((it for it, ways in history.failures.items() if len(set(ways)) > 2), None)
+
+
+def _tensor_kind(node: GraphNode) -> object:
+    fake = node.meta.get("example_value")
+    return isinstance(fake, torch.Tensor) and (fake.shape, fake.dtype, fake.device)
 
 
 def _lines_to(tx: Translator) -> Lines:

@@ -49,7 +49,9 @@ class History:
     backed_off: MutableMapping[Lines, Refusal] = field(default_factory=dict)
     has_calls: bool = False  # whether it has removed a break
     may_break: bool = False  # whether that could be put back
+    logs_in_loop: bool = False
     versions: int = 0
+    graphs: dict[int, int] = field(default_factory=dict)  # by version: a hash, without the logging
     uncounted_versions: int = 0  # those that do not count towards Dynamo's limit
     # For each value whose guard fails on this call: how it fails in each version.
     failures: dict[str, list[str]] = field(default_factory=dict)
