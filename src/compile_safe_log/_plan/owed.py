@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 class Owed(NamedTuple):
-    """What compiled code keeps for that case."""
+    """What compiled code keeps for that case. Torch 2.9 hashes the code that it saves."""
 
     plan: str
     values: Sequence[tuple[int, str]]  # each with its place in `v`
@@ -69,8 +69,11 @@ def write(
 
     return Owed(
         write_plan(early, inputs) if early else "",
-        [(places[step], text(step.value)) for step in values],
-        [c._replace(message=[*map(text, c.message)], tests=[*map(text, c.tests)]) for c in calls],
+        tuple((places[step], text(step.value)) for step in values),
+        tuple(
+            call._replace(message=(*map(text, call.message),), tests=(*map(text, call.tests),))
+            for call in calls
+        ),
     )
 
 

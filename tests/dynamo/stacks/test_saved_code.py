@@ -85,6 +85,22 @@ compiled = torch.compile(step, fullgraph=True)
     assert dropping["log"] == []
 
 
+@needs_torch("2.9")
+def test_the_compiled_code_can_be_hashed_as_saving_it_may_need():
+    def step(x):
+        log.info("%s", x.sum())
+        y = x + torch.rand(2)
+        if y.isnan().any():
+            log.error("NaN")
+            raise ValueError
+        return y
+
+    with journal():
+        torch.compile(step, backend="eager", fullgraph=True)(torch.ones(2))
+    (version,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(step.__code__)
+    assert isinstance(hash(version.code), int)
+
+
 def without_guards(function):
     options = {"guard_filter_fn": lambda guards: [False] * len(guards)}
 

@@ -41,9 +41,9 @@ def gpu_of(trace: Trace) -> torch.device | None:
     return next(_gpus(trace), None)
 
 
-def gpus_of(trace: Trace) -> list[torch.device]:
+def gpus_of(trace: Trace) -> tuple[torch.device, ...]:
     """Return each GPU that the graph uses."""
-    return list(set(_gpus(trace)))
+    return tuple(set(_gpus(trace)))
 
 
 def _gpus(trace: Trace) -> Iterator[torch.device]:
