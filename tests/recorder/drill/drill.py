@@ -61,7 +61,8 @@ def run(folder, case, rank, style, *options):
     if case == "poll":  # nobody is known to wait, so the default would be five minutes
         options = options or ["--stalled-after=10"]
     words = torchrun(RANKS, *_RUN, Path(__file__).with_name("train.py"), case, rank, style)
-    with started(folder, *words, GLOO_SOCKET_IFNAME="lo") as job:
+    # Torch 2.9 leaves its own recorder off unless it is given a size.
+    with started(folder, *words, GLOO_SOCKET_IFNAME="lo", TORCH_FR_BUFFER_SIZE="2000") as job:
         sign, count = ("started.*", RANKS) if case in HEALTHY + SLOW else ("struck", 1)
         wait_until(lambda: len(list(folder.glob(sign))) == count or job.poll() is not None)
         assert len(list(folder.glob(sign))) == count, job.communicate()[1]
