@@ -4,10 +4,19 @@ import logging
 import math
 import random
 import runpy
+import sys
 
 import pytest
 import torch
-from compile_support import assert_deferred, assert_faithful, journal, log, needs_torch, run
+from compile_support import (
+    assert_deferred,
+    assert_faithful,
+    assert_left_to_eager,
+    journal,
+    log,
+    needs_torch,
+    run,
+)
 from torch.utils.checkpoint import checkpoint
 
 import compile_safe_log
@@ -260,7 +269,11 @@ def test_a_loop_that_only_the_arm_ends_is_not_traced_for_ever(loop):
         return x
     """
     exec(source, namespace)
-    assert_faithful(namespace["step"], lambda: batches("g"), why="what ends a loop")
+    if loop == "while True" and sys.version_info >= (3, 14):
+        # The arm's bytecode comes after the loop, so the branch is not taken for one that logs.
+        assert_left_to_eager(namespace["step"], lambda: batches("g"))
+    else:
+        assert_faithful(namespace["step"], lambda: batches("g"), why="what ends a loop")
 
 
 def test_a_rule_that_leaves_the_line_native_keeps_the_break():
