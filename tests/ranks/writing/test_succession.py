@@ -60,7 +60,9 @@ def test_a_worker_that_turns_out_to_be_a_rank_takes_no_other_records_along(tmp_p
         os.environ.update(RANK=str(number + 1), WORLD_SIZE="3")
         log.info("rank")
     set_up()
-    epochs(3, lambda _: log.info("worker"))
+    # Workers that overlap leave five files, so both of the next two inherit one.
+    both = multiprocessing.get_context("fork").Barrier(2)
+    epochs(3, lambda _: (log.info("worker"), both.wait()))
     epochs(1, become_rank)
     epochs(4, lambda _: log.info("worker"))
     """
