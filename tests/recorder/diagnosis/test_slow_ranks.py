@@ -27,16 +27,18 @@ def diagnose(live_report, monkeypatch):
     outline = pace._outline
     monkeypatch.setattr(pace, "_outline", lambda frame: outline(frame.f_back.f_back))
 
-    def run(work, ranks=3, waits_in="all_reduce", seconds=45):
+    def run(work, ranks=3, waits_in="all_reduce", seconds=45, slowdown=1):
         """`work(rank, step)` gives the seconds in each function before the step's collective."""
-        return live_report(*(sampled(work, n, ranks, waits_in, seconds) for n in range(ranks)))
+        job = ranks, waits_in, seconds, slowdown
+        return live_report(*(sampled(work, n, *job) for n in range(ranks)))
 
     return run
 
 
-def sampled(work, own, ranks, waits_in, seconds):
+def sampled(work, own, ranks, waits_in, seconds, slowdown):
     sampler, now, step, due = pace.PaceSampler(), 0.0, 0, 0.0
     sampler._random = random.Random(own)
+    sampler.adjust_rate(slowdown * pace._CPU_BUDGET)
     while now < seconds:
         longest = max(sum(work(each, step).values()) for each in range(ranks))
         parts = [(name, length, step) for name, length in work(own, step).items()]
@@ -80,10 +82,21 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("slowdown", [1, 2, 3])
 @pytest.mark.parametrize("case", CASES)
-def test_who_is_named(diagnose, case):
+def test_who_is_named(diagnose, case, slowdown):
     work, options, expected = CASES[case]
-    assert first(diagnose(work, **options)) == (expected and ("slow", expected))
+    report = diagnose(work, slowdown=slowdown, **options)
+    assert first(report) == (expected and ("slow", expected))
+
+
+def test_the_rate_follows_the_cost_of_a_sample_within_limits():
+    sampler = pace.PaceSampler()
+    for cost, expected in [(0.0001, 10), (0.0008, 5), (1, 3.3), (0.0001, 10)]:
+        for _ in range(3):
+            rate = 2000 / sum(sampler.interval() for _ in range(2000))
+            sampler.adjust_rate(rate * cost)
+        assert rate == pytest.approx(expected, rel=0.1)
 
 
 def test_the_words(diagnose):

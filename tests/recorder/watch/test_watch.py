@@ -18,7 +18,7 @@ import compile_safe_log
 from compile_safe_log import FlightRecorder
 from compile_safe_log._recorder.places import sight
 from compile_safe_log._recorder.ring import beats
-from compile_safe_log._recorder.watch import watch
+from compile_safe_log._recorder.watch import pace, watch
 from compile_safe_log._recorder.watch.stacks import Sampler, blocking_method
 
 
@@ -36,6 +36,15 @@ def in_thread(name, target):
     thread = threading.Thread(target=target, name=name)
     thread.start()
     return thread
+
+
+def test_a_watch_that_is_over_its_budget_samples_less_often(tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "_CPU_BUDGET", 1e-9)
+    recorder = FlightRecorder(tmp_path)
+    recorder.record("step")
+    wait_until(lambda: recorder._watch._pace.interval() > 2 * pace.SAMPLE_SECONDS)
+    recorder.close()
+    assert ring_in(tmp_path).beat is not None
 
 
 def test_stacks_come_with_silence_stay_fresh_and_keep_no_locals(tmp_path):

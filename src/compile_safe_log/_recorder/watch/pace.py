@@ -22,6 +22,8 @@ LEAST_SECONDS = 20.0
 _WINDOW_SECONDS = 60.0
 _SAMPLES_PER_SUMMARY = 40
 _MOST_SPOTS = 6
+_CPU_BUDGET = 0.004  # the share of a core that the watch aims to stay under
+_MOST_SLOWDOWN = 3.0  # with still fewer samples, a rank that is 1.5 times as slow is missed
 
 
 class _Sample(NamedTuple):
@@ -41,12 +43,20 @@ class PaceSampler:
         self._random = random.Random()  # the module's own generator belongs to the program
         self._first_count: int | None = None
         self._last = 0.0
+        self._slowdown = 1.0
         self._unsummed = 0
         self._summary: dict[str, Any] | None = None
 
     def interval(self) -> float:
         """Return the time to the next sample. A fixed one could keep step with the job."""
-        return SAMPLE_SECONDS * (0.5 + self._random.random())
+        return SAMPLE_SECONDS * self._slowdown * (0.5 + self._random.random())
+
+    def adjust_rate(self, cpu_share: float) -> None:
+        """Sample less or more often, given the share of a core that the watch has just taken.
+
+        What a sample costs depends on the machine, the stack and the number of process groups.
+        """
+        self._slowdown = min(max(self._slowdown * cpu_share / _CPU_BUDGET, 1.0), _MOST_SLOWDOWN)
 
     def sample(self, now: float, collectives: int, span: str) -> None:
         seconds, self._last = now - self._last, now

@@ -144,6 +144,7 @@ class Watch:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self) -> None:
+        spent = thread_time()
         while self._sample_until(monotonic() + BEAT_SECONDS):
             with self._busy:
                 if not self._is_open:
@@ -152,6 +153,8 @@ class Watch:
             # If this thread ended, the rank would seem to be frozen.
             with contextlib.suppress(Exception):
                 self._after_beat(self._seen["quiet"])
+            before, spent = spent, thread_time()
+            self._pace.adjust_rate((spent - before) / BEAT_SECONDS)
 
     def _sample_until(self, beat_at: float) -> bool:
         """Return False if the watch is to stop. Only a rank that has peers is sampled."""
