@@ -94,9 +94,13 @@ def _shared(value: Any) -> Any:
 
 
 def frames_of(rows: Any) -> Frames:
-    frames = tuple(Frame(str(file), int(line), str(function)) for file, line, function in rows)
-    shared: Frames = _shared(frames)
-    return shared
+    return _frames(tuple(map(tuple, rows)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _frames(rows: tuple[tuple[Any, ...], ...]) -> Frames:
+    """Convert a stack once for all the ranks that have it, and let them share the result."""
+    return tuple(Frame(str(file), int(line), str(function)) for file, line, function in rows)
 
 
 def read_beat(data: bytes) -> Beat | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import operator
 import re
@@ -196,9 +197,11 @@ def _telling(data: bytes, offsets: range, last: int) -> list[int]:
     """Return the offsets of the latest entries, the open spans, and the last of each key."""
     fields = struct.unpack_from("<" + _OUTLINE * len(offsets), memoryview(data)[layout.KEPT_AT :])
     ends, sequences, keys, flags = (fields[start::4] for start in range(4))
-    order = sorted(range(len(offsets)), key=sequences.__getitem__)
-    order = [n for n in order if sequences[n] or keys[n]]  # the others are empty
-    chosen = {*order[-max(last, _SKIMMED) :], *{keys[n]: n for n in order}.values()}
+    # The loops stay in C where they can, as they pass over every slot of every rank.
+    filled = itertools.compress(itertools.count(), map(operator.or_, sequences, keys))
+    order = sorted(filled, key=sequences.__getitem__)
+    last_of_key = dict(zip(map(keys.__getitem__, order), order, strict=True))
+    chosen = {*order[-max(last, _SKIMMED) :], *last_of_key.values()}
     chosen.update(n for n in order if flags[n] & IS_SPAN and not ends[n])
     return [offsets[n] for n in sorted(chosen)]
 
