@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("compile_support")
 
@@ -21,6 +22,12 @@ for name in list(os.environ):
         del os.environ[name]
 # Else the error boundary would hide every bug.
 os.environ["COMPILE_SAFE_LOG_STRICT"] = "1"
+
+# Property tests try the same examples on each run, and a busy machine does not fail them.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -19,7 +19,9 @@ from compile_safe_log._settings.mode_rules import (
     describe,
 )
 
-SETTINGS = settings(deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+SETTINGS = settings(
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+)
 
 modes = st.sampled_from(["defer", "drop", "native"])
 methods = st.sampled_from(["debug", "info", "warning", "error", "isenabledfor", "print"])

@@ -169,7 +169,7 @@ def test_an_exact_path_is_matched_before_a_longer_one():
 text = st.text(max_size=8) | st.just("\udc80")
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(
     st.lists(
         st.builds(Key, text, text, st.sampled_from(list(TITLES)), text).map(Key.tidied), max_size=4

@@ -56,7 +56,7 @@ def test_memory_is_bounded_and_a_long_line_loses_nothing():
 RAW = st.lists(st.sampled_from([b"\xff", b"\xffab", b"\n", b"r", b"x"])).map(b"".join)
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(max_examples=100)
 @given(st.lists(st.tuples(RAW, RAW), max_size=4), st.integers(1, 9))
 def test_raw_and_stored_text_come_apart_however_they_are_read(pairs, size):
     mark, (reader, writer) = wire.mark_of("abcdef"), os.pipe()

@@ -201,7 +201,7 @@ FORGERIES = st.sampled_from(
 HOSTILE = st.lists(FORGERIES | st.text(max_size=5)).map("".join)
 
 
-@settings(deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(HOSTILE, HOSTILE), max_size=4), st.sampled_from(["text", "json"]))
 def test_no_message_forges_a_record_or_reaches_the_terminal(texts, format):
     with tempfile.TemporaryDirectory() as folder:
@@ -217,7 +217,7 @@ def test_no_message_forges_a_record_or_reaches_the_terminal(texts, format):
     assert not any(map(UNSAFE.search, lines))
 
 
-@settings(deadline=None, max_examples=100)
+@settings(max_examples=100)
 @given(st.data(), st.sampled_from(["text", "json"]))
 def test_no_damage_crashes_the_reader(data, format):
     content = bytearray(f"{RankFormatter(format).format(record(0, 'a'))}\n".encode() * 2)

@@ -214,4 +214,4 @@ class Launches(RuleBasedStateMachine):
 
 
 TestLaunches = Launches.TestCase
-TestLaunches.settings = settings(max_examples=60, stateful_step_count=25, deadline=None)
+TestLaunches.settings = settings(max_examples=60, stateful_step_count=25)

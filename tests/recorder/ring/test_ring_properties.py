@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
 from recorder.ring_files import ring_in
@@ -115,7 +115,7 @@ class RingAgainstLists(RuleBasedStateMachine):
 
 
 TestRingAgainstLists = RingAgainstLists.TestCase
-TestRingAgainstLists.settings = settings(max_examples=100, stateful_step_count=40, deadline=None)
+TestRingAgainstLists.settings = settings(max_examples=100, stateful_step_count=40)
 
 CAPACITY = 4
 WRITTEN = (
@@ -138,7 +138,7 @@ def diagnose(folder, *options):
     return out.getvalue()
 
 
-@settings(max_examples=200, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=200)
 @given(st.lists(st.tuples(OFFSETS, st.binary(min_size=1, max_size=12))), st.none() | OFFSETS)
 def test_no_damage_crashes_the_reader_or_invents_an_entry(damage, length):
     with tempfile.TemporaryDirectory() as folder:
